@@ -1,0 +1,68 @@
+"""Pipeline parallelism from ``balance`` and ``devices``, on every torch since 1.13."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipe_adapter import skip as skip
+    from pipe_adapter.compat.hook import install as install
+    from pipe_adapter.compat.hook import uninstall as uninstall
+    from pipe_adapter.core.microbatch import Chunk as Chunk
+    from pipe_adapter.core.microbatch import NoChunk as NoChunk
+    from pipe_adapter.distributed import DistributedPipe as DistributedPipe
+    from pipe_adapter.masks import (
+        generate_square_subsequent_mask as generate_square_subsequent_mask,
+    )
+    from pipe_adapter.partition import convert_to_balance as convert_to_balance
+    from pipe_adapter.partition import partition_model as partition_model
+    from pipe_adapter.partition import to_torch_pipe as to_torch_pipe
+    from pipe_adapter.pipe import Pipe as Pipe
+    from pipe_adapter.planning import Plan as Plan
+    from pipe_adapter.planning import plan as plan
+    from pipe_adapter.state import convert_state_dict as convert_state_dict
+    from pipe_adapter.state import full_optimizer_state_dict as full_optimizer_state_dict
+    from pipe_adapter.state import full_state_dict as full_state_dict
+    from pipe_adapter.state import load_checkpoint as load_checkpoint
+    from pipe_adapter.state import save_checkpoint as save_checkpoint
+
+__version__ = "0.1.0"
+
+# Names load on first use. `pipe-adapter run` installs the shims at the start of every child
+# process, and importing torch there would come before the script sets its environment.
+_HOMES = {
+    "Chunk": "core.microbatch",
+    "DistributedPipe": "distributed",
+    "NoChunk": "core.microbatch",
+    "Pipe": "pipe",
+    "Plan": "planning",
+    "convert_state_dict": "state",
+    "convert_to_balance": "partition",
+    "full_optimizer_state_dict": "state",
+    "full_state_dict": "state",
+    "generate_square_subsequent_mask": "masks",
+    "install": "compat.hook",
+    "load_checkpoint": "state",
+    "partition_model": "partition",
+    "plan": "planning",
+    "save_checkpoint": "state",
+    "to_torch_pipe": "partition",
+    "uninstall": "compat.hook",
+}
+__all__ = [*_HOMES, "skip"]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _load(name: str) -> Any:
+    if name == "skip":
+        return import_module(f"{__name__}.skip")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+if not TYPE_CHECKING:  # A type checker should still flag a misspelt name.
+    __getattr__ = _load

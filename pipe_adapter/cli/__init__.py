@@ -1,0 +1,1 @@
+"""The ``pipe-adapter`` command: one module for each subcommand."""

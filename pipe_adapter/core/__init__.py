@@ -1,0 +1,1 @@
+"""What every kind of pipe shares. Nothing here starts a thread or a process."""

@@ -1,0 +1,1 @@
+"""The one-process pipeline: schedules, workers and transfers."""
