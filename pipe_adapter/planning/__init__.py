@@ -1,0 +1,1 @@
+"""Choose a balance, and what to recompute, from each layer's costs."""
