@@ -1,0 +1,190 @@
+"""Load a state dict into a pipe, whichever library saved it and with whatever balance.
+
+Each layout (see ``slots.py``) gives one or more *readings* of the keys: maps from their paths to
+the plain model's. The reading that places the most keys wins. If two that disagree do equally
+well, it is an error, unless one takes the keys as the pipe's own or the plain model's.
+"""
+
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pipe_adapter.core.keys import (
+    Moves,
+    match_deferred_sums,
+    metadata_of,
+    moved,
+    renamed,
+    some,
+    under,
+    with_metadata,
+)
+from pipe_adapter.core.slots import PARTITIONS, Slots
+
+
+class LayerKey(NamedTuple):
+    name: str  # The layer's path in the plain model.
+    prefix: str  # Its path in the pipe, with no trailing dot.
+
+
+class Outline:
+    """The names in a pipe, which are all that it takes to read keys. It holds no tensor."""
+
+    def __init__(self, module: nn.Module, layers: Sequence[LayerKey]) -> None:
+        self.to_plain = {layer.prefix: layer.name for layer in layers}
+        self.to_own = {layer.name: layer.prefix for layer in layers}
+        self.own_keys = set(module.state_dict(keep_vars=True))
+        self.plain_keys = {moved(key, self.to_plain) for key in self.own_keys} - {None}
+        self.names = list(dict.fromkeys(layer.name.partition(".")[0] for layer in layers))
+        self.flat_names: list[str] = []  # torch's Pipe opens each layer that is a Sequential.
+        self.inner_pipes: dict[str, str] = {}
+        for name, prefix in layers:
+            layer = module.get_submodule(prefix)
+            if isinstance(layer, nn.Sequential) and "." not in name:
+                self.flat_names += [f"{name}.{child}" for child, _ in layer.named_children()]
+            else:
+                self.flat_names.append(name)
+            for path, inner in layer.named_modules(prefix=name):
+                if hasattr(type(inner), "_layer_keys"):
+                    self.inner_pipes[path] = path
+
+    def read(self, keys: Collection[str], modules: Collection[str]) -> Moves:
+        """Map the paths in ``keys`` to the plain model's. ``modules`` are those in the metadata."""
+        if set(keys) == self.own_keys:
+            return self.to_plain
+        direct: list[Moves] = [{name: name for name in self.names}]
+        if not modules or all(prefix in modules for prefix in self.to_plain):
+            direct.insert(0, self.to_plain)
+        readings = [*direct, *self._staged_readings(keys, modules)]
+        placed = [self._placed(keys, reading) for reading in readings]
+        most = max(map(len, placed))
+        best = [i for i, places in enumerate(placed) if len(places) == most]
+        if best[0] < len(direct):
+            return readings[best[0]]
+        for other in best[1:]:
+            _require_agreement(placed[best[0]], placed[other])
+        return {
+            path: name
+            for path, name in readings[best[0]].items()
+            if all(moved(path, readings[other]) == name for other in best)
+        }
+
+    def adopt(self, state_dict: Mapping[str, Any], prefix: str = "") -> OrderedDict[str, Any]:
+        """Return ``state_dict`` with the keys under ``prefix`` in the pipe's own layout."""
+        metadata = metadata_of(state_dict)
+        reading = self.read(under(state_dict, prefix), under(metadata, prefix))
+
+        def own(path: str) -> str | None:
+            plain = moved(path, reading)
+            return None if plain is None else moved(plain, self.to_own)
+
+        def own_or_stray(key: str) -> str:
+            # torch reports a stray key by name, provided that it cannot pass for another layer's.
+            return own(key) or (f"(no such layer) {key}" if moved(key, self.to_plain) else key)
+
+        entries = renamed(state_dict, prefix, own_or_stray)
+        match_deferred_sums(entries, {prefix + key for key in self.own_keys})
+        return with_metadata(entries, renamed(metadata, prefix, own))
+
+    def _expects(self, plain_key: str | None) -> bool:
+        # A pipe within a layer reads its own keys when its turn comes, so any may be right.
+        return plain_key is not None and (
+            plain_key in self.plain_keys or moved(plain_key, self.inner_pipes) is not None
+        )
+
+    def _placed(self, keys: Collection[str], reading: Moves) -> dict[str, str | None]:
+        return {key: plain for key in keys if self._expects(plain := moved(key, reading))}
+
+    def _staged_readings(self, keys: Collection[str], modules: Collection[str]) -> Iterator[Moves]:
+        slots = Slots.find(PARTITIONS, keys, modules)
+        if slots.may_be_named():
+            yield slots.by_name()
+        yield from self._counted_readings(slots, keys, self.names)
+        if self.flat_names != self.names:
+            yield from self._counted_readings(slots, keys, self.flat_names)
+        if all(re.match(r"[0-9]+\.[0-9]+\.", key) for key in keys):
+            yield from self._counted_readings(Slots.find("", keys, modules), keys, self.names)
+
+    def _counted_readings(
+        self, slots: Slots, keys: Collection[str], names: Sequence[str]
+    ) -> Iterator[Moves]:
+        @cache
+        def tails(slot: str) -> list[str]:
+            return [key[len(slot) :] for key in keys if key.startswith(slot + ".")]
+
+        # Shapes are left out: a layer that was resized must be reported, not placed elsewhere.
+        def score(slot: str, name: str) -> int:
+            return sum(self._expects(name + tail) for tail in tails(slot))
+
+        if slots.stages and slots.may_be_counted():
+            for starts in slots.best_starts(names, score):
+                yield slots.by_position(starts, names)
+
+
+class _Adopted(OrderedDict[str, Any]):
+    """The metadata of a state dict whose keys are already the pipe's own."""
+
+
+def adopted(
+    module: nn.Module, layers: Sequence[LayerKey], state_dict: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Return ``state_dict`` in the module's layout, for its ``load_state_dict`` to pass on.
+
+    torch picks up ``_metadata`` before :func:`adopt_keys` runs, so only this can rename that too.
+    """
+    if not isinstance(state_dict, Mapping):
+        return state_dict  # torch has the error for that.
+    result = Outline(module, layers).adopt(state_dict)
+    result._metadata = _Adopted(metadata_of(result))  # type: ignore[attr-defined]
+    return result
+
+
+def adopt_keys(
+    module: nn.Module, layers: Sequence[LayerKey], state_dict: dict[str, Any], prefix: str
+) -> None:
+    """Rename the keys under ``prefix`` in place, from whatever layout they have to the module's.
+
+    Keys that fit no layer stay, so that torch reports them.
+    """
+    if isinstance(getattr(state_dict, "_metadata", None), _Adopted):
+        return
+    result = Outline(module, layers).adopt(state_dict, prefix)
+    if prefix and result.keys() != state_dict.keys():
+        _warn_of_lost_versions(module)
+    state_dict.clear()
+    state_dict.update(result)
+
+
+def _require_agreement(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> None:
+    disputed = [key for key in {**one, **other} if one.get(key) != other.get(key)]
+    if disputed:
+        key = disputed[0]
+        first, second = (f'"{side[key]}"' if key in side else "nothing" for side in (one, other))
+        raise ValueError(
+            f"cannot tell which layers the keys {some(disputed)} belong to. The state dict does "
+            f'not match the model key for key, and "{key}" could stand for {first} or for '
+            f"{second}.\nConvert it first, with pipe_adapter.convert_state_dict(state_dict, "
+            "from_balance=...) and the balance that it was saved with."
+        )
+
+
+def _warn_of_lost_versions(module: nn.Module) -> None:
+    # torch's own layers recognise their current keys without being told the version.
+    versioned = {
+        cls.__name__
+        for kind in {type(inner) for inner in module.modules()}
+        for cls in kind.__mro__
+        if "_version" in vars(cls) and not cls.__module__.startswith("torch.")
+    }
+    if versioned:
+        warnings.warn(
+            f"{some(sorted(versioned))} will not be told which version saved the state dict, "
+            "because torch hides that from a pipe inside another module. Load "
+            "pipe_adapter.convert_state_dict(state_dict, model=model, to=...) instead.",
+            stacklevel=2,
+        )
