@@ -1,0 +1,84 @@
+"""``pipe-adapter run``: become the target, with the shims on in every Python that it starts."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from pipe_adapter import compat
+from pipe_adapter.cli.main import CommandError
+
+STARTUP = str(Path(compat.__file__).with_name("startup"))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--cpu] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    parser.add_argument(
+        "--cpu", action="store_true", help="read GPU i as cpu:i, to try a GPU script without one"
+    )
+    parser.add_argument(
+        "-m", dest="module", action="store_true", help="the target is a module, as in python -m"
+    )
+    parser.add_argument(
+        "target",
+        nargs=argparse.REMAINDER,
+        metavar="TARGET ARGS",
+        help="a script, a module or an installed command such as torchrun, then its own arguments",
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    words = args.target[1:] if args.target[:1] == ["--"] else args.target
+    if not words:
+        raise CommandError("name what to run, for example: pipe-adapter run train.py --epochs 3")
+    program = [sys.executable, "-m", words[0]] if args.module else _program(words[0])
+    try:
+        return _become([*program, *words[1:]], _environment(args.cpu))
+    except OSError as error:
+        raise CommandError(
+            f"cannot start {words[0]}: {error.strerror}.\n"
+            "If it is a script, check its #! line, or name its interpreter before it."
+        ) from None
+
+
+def _program(target: str) -> list[str]:
+    """The start of the command line that runs ``target``."""
+    if not target.endswith(".py"):
+        # This environment's commands come first, even if it has not been activated.
+        path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        if command := shutil.which(target, path=path):
+            return [command]
+        if local := shutil.which(os.path.join(os.curdir, target)):
+            return [local]
+    if target == "-" or os.path.exists(target):
+        return [sys.executable, "--", target]
+    raise CommandError(
+        f"{target} is neither a file nor an installed command.\n"
+        "Check its path. For a module, use: pipe-adapter run -m MODULE"
+    )
+
+
+def _environment(cpu: bool) -> dict[str, str]:
+    environment = dict(os.environ)
+    # An empty entry would put the working directory on the path.
+    inherited = environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = STARTUP + os.pathsep + inherited if inherited else STARTUP
+    if cpu:
+        environment["PIPE_ADAPTER_CPU"] = "1"
+    return environment
+
+
+def _become(command: list[str], environment: dict[str, str]) -> int:
+    """Replace this process, so that input, signals and the exit status need no forwarding."""
+    if sys.platform == "win32":
+        # There, exec returns to the shell at once. The console sends Ctrl-C to the child itself.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        return subprocess.call(command, env=environment)
+    # Python ignores these two, and the target would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execve(command[0], command, environment)
