@@ -1,0 +1,132 @@
+"""Measure a job's memory, over all the threads of this process."""
+
+import ctypes
+import gc
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pipe_adapter.bench.case import Job
+from pipe_adapter.bench.rivals import Unavailable
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SMALL_BYTES = 16 << 10
+_PROBE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    activations: int  # The most that a step adds to the weights, the gradients and the batch.
+    total: int  # The most that a step holds, those included.
+    idle: int  # What stays between steps, once the gradients are dropped.
+
+
+class CpuMeter:
+    """The kernel's count of resident pages, with malloc told to give freed tensors back at once.
+
+    torch's profiler and dispatch modes would see tensors exactly, but they are blind to other
+    threads or make ``Pipe`` run in one, and so they would measure another program.
+    """
+
+    def __init__(self) -> None:
+        # MKL would keep its scratch space, so each thread's would count long after its use.
+        os.environ["MKL_DISABLE_FAST_MM"] = "1"
+        try:
+            self._libc = ctypes.CDLL("libc.so.6")
+            self._libc.mallopt(_M_MMAP_THRESHOLD, _SMALL_BYTES)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, _SMALL_BYTES)
+            self._check()
+        except OSError as error:
+            raise Unavailable(f"on the CPU that needs Linux with glibc ({error})") from None
+
+    def _check(self) -> None:
+        before = self.restart()
+        torch.ones(_PROBE_BYTES, dtype=torch.uint8)
+        rise = self.peak() - before
+        fall = self.peak() - self.restart()
+        if min(rise, fall) < 0.9 * _PROBE_BYTES:
+            raise Unavailable("this process's allocator does not give freed tensors back")
+
+    def restart(self) -> int:
+        """Forget the peak so far, and return what is in use now."""
+        gc.collect()
+        self._libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return self._read("VmRSS")
+
+    def peak(self) -> int:
+        return self._read("VmHWM")
+
+    @staticmethod
+    def _read(name: str) -> int:
+        found = re.search(rf"{name}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        if not found:
+            raise OSError(f"/proc/self/status has no {name}")
+        return int(found[1]) << 10
+
+
+class CudaMeter:
+    """torch's own count of allocated bytes, summed over the GPUs."""
+
+    def __init__(self, gpus: Sequence[str]) -> None:
+        torch.cuda.init()
+        self._gpus = gpus
+
+    def restart(self) -> int:
+        gc.collect()
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        return sum(map(torch.cuda.memory_allocated, self._gpus))
+
+    def peak(self) -> int:
+        return sum(map(torch.cuda.max_memory_allocated, self._gpus))
+
+
+def gpus_among(devices: Sequence[str]) -> list[str]:
+    return sorted({device for device in devices if device.startswith("cuda")})
+
+
+def _rehearse(setup: Callable[[], Job]) -> None:
+    """First steps import modules and page code in. Have that done, and leave nothing else."""
+    job = setup()
+    job.step()
+    job.step()  # Adding to gradients is other code than making them.
+    layers = [weakref.ref(layer) for layer in job.model.modules()]
+    del job
+    for _ in range(100):
+        gc.collect()
+        time.sleep(0.02)  # A worker thread holds its last task until it has ended.
+        if not any(layer() is not None for layer in layers):
+            return
+    raise Unavailable("it never frees a model that it has run")
+
+
+def measure_memory(setup: Callable[[], Job], devices: Sequence[str], warmup: int) -> Memory:
+    """Call this in a new process: it slows the allocator down for good."""
+    gpus = gpus_among(devices)
+    gc.freeze()  # Each collection would walk all of torch's objects.
+    meter = CudaMeter(gpus) if gpus else CpuMeter()
+    _rehearse(setup)
+    floor = meter.restart()
+
+    job = setup()
+    for _ in range(warmup):
+        job.model.zero_grad(set_to_none=True)
+        job.step()
+    job.model.zero_grad(set_to_none=True)
+    idle = meter.restart()
+    job.step()
+    total = meter.peak()
+
+    with_gradients = meter.restart()
+    job.step()
+    activations = meter.peak() - with_gradients
+    return Memory(max(activations, 0), max(total - floor, 0), max(idle - floor, 0))

@@ -1,0 +1,148 @@
+import multiprocessing
+import platform
+from contextlib import closing
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from pipe_adapter.bench.measure import Timer, measure
+from pipe_adapter.bench.rivals import MODEL_RIVALS, Rival, labels
+from pipe_adapter.bench.runner import Runner
+from tests.bench import fakes
+from tests.bench.conftest import case_of
+
+pytestmark = pytest.mark.slow
+
+ATTENTION = {"layers": 2, "width": 8, "heads": 2, "hidden": 8, "length": 4, "dropout": 0.5}
+SMALL = {
+    "transformer": ATTENTION | {"vocab": 9},
+    "encoder": ATTENTION,
+    "resnet": {"blocks": [1, 1], "width": 2, "classes": 3, "image": 16},
+    "unet": {"depth": 1, "width": 2, "image": 8},
+    "waiting": {"forward_ms": 0.1, "backward_ms": 0.1},
+}
+OLD = {
+    "fairscale": find_spec("fairscale") is not None,
+    "torchgpipe": find_spec("torchgpipe") is not None,
+    "torch": torch.__version__ < (2, 4),
+}
+
+
+@pytest.fixture
+def add_rival(monkeypatch):
+    def add(name, setup, **traits):
+        monkeypatch.setitem(MODEL_RIVALS, name, Rival(setup, **{"pipeline": False} | traits))
+
+    yield add
+    assert multiprocessing.active_children() == []
+
+
+def names(labels):
+    return [label.partition(":")[0] for label in labels]
+
+
+def test_every_rival_that_can_be_imported_agrees_on_the_unet_and_the_rest_are_named():
+    case = case_of(model="unet", sizes=SMALL["unet"], batch=5, chunks=2)
+    outcome = measure(case)
+    assert outcome.failed == {}
+    assert names(outcome.left_out) == [name for name, there in OLD.items() if not there]
+    assert [row.rival for row in outcome.rows] == [
+        label for label in labels(case) if label not in outcome.left_out
+    ]
+    plain, *pipes = outcome.rows
+    assert plain.difference is None
+    assert "plain is unchecked: its batch norm" in outcome.notes[0]
+    assert all(row.difference < 1e-5 and len(row.seconds) == 2 for row in pipes)
+
+
+@pytest.mark.parametrize("model", ["transformer", "encoder", "resnet", "waiting"])
+def test_each_model_agrees_on_an_uneven_batch(model):
+    case = case_of(model=model, sizes=SMALL[model], batch=5, chunks=2, rivals="train-step-serial")
+    outcome = measure(case)
+    assert outcome.failed == {}
+    assert outcome.rows[1].difference < 1e-5
+    assert ("dropout at 0" in " ".join(outcome.notes)) == ("dropout" in SMALL[model])
+
+
+def test_train_step_is_left_out_of_a_forward_only_run():
+    outcome = measure(case_of(model="mlp", backward=False, rivals="pipe,train-step"))
+    assert names(row.rival for row in outcome.rows) == ["plain", "pipe"]
+    assert names(outcome.left_out) == ["train-step"]
+
+
+def test_a_rival_that_is_wrong_or_fails_is_not_timed(add_rival, bench):
+    add_rival("wrong", fakes.wrong_gradient)
+    add_rival("raises", fakes.raises)
+    add_rival("dies", fakes.dies)
+    add_rival("half", fakes.one_of_two_raises, process_per_stage=True)
+    case = case_of(model="mlp", rivals="wrong,raises,dies,half")
+    status, printed = bench(settings=case.settings())
+    assert status == 1
+    assert "FAILED wrong: the gradient of 1.bias is off by 1.0e-02" in printed
+    assert "FAILED raises: RuntimeError: out of luck" in printed
+    assert "FAILED dies: its process ended with status 3" in printed
+    assert "FAILED half: RuntimeError: out of luck" in printed
+    assert [line.split()[0] for line in printed.splitlines() if " 1.00x" in line] == ["plain"]
+    assert "\n  wrong" not in printed
+
+
+def test_a_shim_never_stands_in_for_an_old_library(add_rival):
+    for name in OLD:
+        add_rival(f"shimmed-{name}", partial(fakes.behind_shims, name), pipeline=True)
+    outcome = measure(case_of(model="mlp", rivals=[f"shimmed-{name}" for name in OLD]))
+    assert outcome.failed == {}
+    assert names(outcome.left_out) == [f"shimmed-{n}" for n, there in OLD.items() if not there]
+
+
+def test_each_rival_keeps_its_best_thread_count(add_rival):
+    add_rival("plain-fussy", fakes.best_on_three_threads)
+    # With one row, torch starts no threads, so only the rival's own wait differs.
+    case = case_of(model="mlp", batch=1, chunks=1, rivals="plain-fussy", threads="1,3,4")
+    assert [row.threads for row in measure(case).rows] == [3]
+
+
+def test_rivals_take_turns(monkeypatch):
+    turns = []
+    monkeypatch.setattr(Timer, "sample", lambda timer: turns.append(timer))
+    measure(case_of(model="mlp", rivals="plain,plain-chunks", rounds=3))
+    assert [turns.index(timer) for timer in turns] == [0, 1, 1, 0, 0, 1]
+
+
+def test_a_sample_is_one_steps_time_over_enough_steps():
+    class Clock:
+        def time(self, steps):
+            asked.append(steps)
+            return steps / 1024
+
+    asked = []
+    timer = Timer(Clock(), seconds=0.25)
+    timer.sample()
+    timer.sample()
+    assert (asked, timer.samples) == ([1, 256, 256], [1 / 1024] * 2)
+
+
+def test_a_rival_may_have_a_process_for_each_stage(add_rival):
+    add_rival("ranks", fakes.two_processes, process_per_stage=True)
+    outcome = measure(case_of(model="mlp", rivals="ranks"))
+    assert outcome.failed == {}
+    assert outcome.rows[1].difference < 1e-5
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="CPU memory needs glibc")
+def test_memory_counts_every_thread(add_rival):
+    add_rival("blocks", fakes.allocates_in_a_thread)
+    with closing(Runner(case_of(model="mlp"), "blocks", threads=1)) as runner:
+        memory = runner.memory()
+    blocks = [size / fakes.BLOCK for size in (memory.idle, memory.activations, memory.total)]
+    assert blocks == pytest.approx([1, 3, 6], abs=0.15)
+
+
+@pytest.mark.cuda
+def test_a_gpu_is_timed_and_its_memory_counted():
+    sizes = {"layers": 2, "width": 1024}
+    outcome = measure(case_of(model="mlp", sizes=sizes, devices="0,0", memory=True))
+    weights = 2 * 1024 * 1024 * 4
+    assert outcome.failed == {}
+    assert all(row.memory.total >= 2 * weights for row in outcome.rows)

@@ -1,0 +1,35 @@
+import time
+
+import pytest
+import torch
+
+from pipe_adapter.bench import models
+
+
+def test_the_default_resnet_has_the_parameters_of_resnet_50():
+    assert sum(p.numel() for p in models.resnet().parameters()) == 25_557_032
+
+
+def test_the_language_model_does_not_see_the_future():
+    model = models.transformer(2, 8, 2, 16, dropout=0.0, vocab=10, length=6)
+    before, after = model(torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 9, 9]]))
+    torch.testing.assert_close(before[:3], after[:3])
+    assert not torch.allclose(before[3], after[3])
+
+
+@pytest.mark.parametrize("library", ["pipe_adapter", "torchgpipe", "fairscale.nn.pipe"])
+def test_the_unet_is_the_same_with_any_library_of_skips(library):
+    model = models.unet(depth=1, width=2, skip=pytest.importorskip(f"{library}.skip"))
+    x = torch.randn(2, 3, 7, 7)
+    top = model[0](x)
+    bottom = torch.nn.functional.interpolate(model[2](torch.max_pool2d(top, 2)), (7, 7))
+    assert torch.equal(model(x), model[5](model[4](torch.cat([top, bottom], dim=1))))
+
+
+def test_waiting_layers_wait_once_in_each_direction(monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    model = models.waiting(2, forward_ms=20, backward_ms=40)
+    model(torch.tensor([3.0])).backward()
+    assert waits == [0.02, 0.02, 0.04, 0.04]
+    assert [float(p.grad) for p in model.parameters()] == [3.0, 3.0]
