@@ -1,0 +1,69 @@
+"""Read the options that every pipe takes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from pipe_adapter.core.balance import cut, whole_number
+from pipe_adapter.core.errors import warn
+
+CHECKPOINT_MODES = ("always", "except_last", "never")
+Checkpoint = str | Iterable[str | int]
+
+
+def parse_count(value: Any, name: str) -> int:
+    count = whole_number(value)
+    if count is None:
+        raise TypeError(f"{name} must be a whole number, such as 4, but it is {value!r}.")
+    if count < 1:
+        raise ValueError(f"{name} must be at least 1, but it is {count}.")
+    return count
+
+
+def parse_batch_dim(value: Any) -> int:
+    dim = whole_number(value)
+    if dim is None:
+        raise TypeError(f"batch_dim must be a whole number, such as 1, but it is {value!r}.")
+    return dim
+
+
+def parse_checkpoint(checkpoint: Any, names: Sequence[str]) -> str | list[str]:
+    """Return one of the modes, or a list of some of the layers' ``names``."""
+    if isinstance(checkpoint, str) and checkpoint in CHECKPOINT_MODES:
+        return checkpoint
+    if isinstance(checkpoint, str) or not isinstance(checkpoint, Iterable):
+        raise ValueError(
+            "checkpoint must be 'always', 'except_last', 'never' or a list of layer names, "
+            f"but it is {checkpoint!r}."
+        )
+    chosen = [str(name) for name in checkpoint]
+    if unknown := sorted(set(chosen).difference(names)):
+        raise ValueError(
+            f"checkpoint names {unknown}, but the module has no such layer.\n"
+            f"Its layers are {list(dict.fromkeys(names))}."
+        )
+    return chosen
+
+
+def positions_to_recompute(
+    checkpoint: Any, layers: Sequence[tuple[str, str]], balance: Sequence[int]
+) -> list[frozenset[int]]:
+    """For each stage, the positions of the layers that a ``checkpoint`` list names."""
+    chosen = set(parse_checkpoint(checkpoint, [name for names in layers for name in names]))
+    return [
+        frozenset(i for i, names in enumerate(stage) if chosen.intersection(names))
+        for stage in cut(layers, balance)
+    ]
+
+
+def warn_if_time_is_split(module: nn.Module, chunks: int, batch_dim: int) -> None:
+    if chunks == 1 or batch_dim != 0:
+        return
+    for name, layer in module.named_modules():
+        if getattr(layer, "batch_first", None) is False:
+            warn(
+                f"Layer {name} has batch_first=False, but the pipe splits its inputs on dimension "
+                "0. If they are (time, batch, ...), that cuts up the sequences: pass batch_dim=1."
+            )
+            return

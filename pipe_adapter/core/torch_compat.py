@@ -1,0 +1,251 @@
+"""Every private torch name that we use, and every difference between torch versions."""
+
+import pickle
+import pickletools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+M = TypeVar("M", bound=nn.Module)
+
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+DispatchMode = TorchDispatchMode
+COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+# The insides of a module. The public iterators hide repeats and empty slots, and cannot rebind.
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_TABLES = ("_modules", "_parameters", "_buffers")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS))
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{name}") for name in _FORWARD_HOOKS)
+
+
+def twin(module: nn.Module, cls: type[M]) -> M:
+    """A ``cls`` that shares the children, tensors and hooks of ``module``, now and later."""
+    other = object.__new__(cls)
+    vars(other).update(vars(module))
+    vars(other).pop("_compiled_call_impl", None)  # It is bound to the original.
+    return other
+
+
+def replica(module: M) -> M:
+    """A shallow copy of ``module`` whose slots can be rebound without touching the original."""
+    other = twin(module, type(module))
+    state = vars(other)
+    for name in (*_TABLES, *filter(state.get, _FORWARD_HOOKS)):
+        state[name] = state[name].copy()
+    return other
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside ``torch.compile`` or ``checkpoint_wrapper``, if this is one of them."""
+    slots = module._modules
+    return next((slots[name] for name in _WRAPPED if name in slots), None)
+
+
+def rewrap(wrapper: Any, inner: nn.Module) -> nn.Module:
+    """The same wrapper as :func:`wrapped_by` saw, around another module."""
+    if "_orig_mod" in wrapper._modules:
+        return type(wrapper)(inner, wrapper.dynamo_ctx)
+    other = replica(wrapper)
+    other._checkpoint_wrapped_module = inner
+    return other
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None or "_orig_mod" in module._modules
+
+
+def move_target(*args: Any, **kwargs: Any) -> torch.device | None:
+    """The device that ``Module.to(*args, **kwargs)`` would move to, if any."""
+    return torch._C._nn._parse_to(*args, **kwargs)[0]
+
+
+# Tensors and autograd.
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with every write in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that views of one storage share."""
+    if tensor.layout != torch.strided or tensor.device.type == "lazy":
+        return id(tensor)
+    storage = tensor.untyped_storage() if TORCH_VERSION >= (2, 0) else tensor.storage()
+    return storage._cdata
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def graph_may_be_reused() -> bool:
+    """Whether the running backward was asked to retain its graph, or torch cannot tell."""
+    ask = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+    return ask is None or ask()
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """The declared arguments of an ATen operator, each with ``name`` and ``default_value``."""
+    return operator._schema.arguments
+
+
+# What a thread has switched on.
+
+
+def is_compiling() -> bool:
+    return TORCH_VERSION >= (2, 3) and torch.compiler.is_compiling()
+
+
+def rpc_is_started() -> bool:
+    rpc = torch.distributed.rpc
+    return rpc.is_available() and rpc._is_current_rpc_agent_set()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast casts to on this kind of device, or None if it is off."""
+    if TORCH_VERSION >= (2, 4):
+        on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if on else None
+    if device_type == "cpu" and torch.is_autocast_cpu_enabled():
+        return torch.get_autocast_cpu_dtype()
+    if device_type == "cuda" and torch.is_autocast_enabled():
+        return torch.get_autocast_gpu_dtype()
+    return None
+
+
+def _function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def _is_device_mode(mode: Any) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def default_device() -> torch.device | None:
+    """The device set by ``torch.set_default_device`` or ``with torch.device(...)``, if any."""
+    return next(
+        (mode.device for mode in reversed(_function_modes()) if _is_device_mode(mode)), None
+    )
+
+
+@contextmanager
+def using_default_device(device: torch.device) -> Iterator[None]:
+    # `with device:` also writes a process-wide variable, which threads would leave wrong.
+    torch._C._push_on_torch_function_stack(sys.modules["torch.utils._device"].DeviceContext(device))
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_function_stack()
+
+
+@contextmanager
+def using_dispatch_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    # `with mode:` also writes process-wide flags, which threads would leave wrong.
+    stack = torch.utils._python_dispatch
+    stack._push_mode(mode)
+    try:
+        yield
+    finally:
+        stack._pop_mode()
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` or ``torch.jit.trace`` is at work; neither allows recomputation."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def is_observed() -> bool:
+    """Whether something watches this thread's operators, and would miss another thread's."""
+    if is_transformed() or is_profiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    if not all(map(_is_device_mode, _function_modes())):
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
+            return False
+    except RuntimeError:  # Hooks are active, and there is no other public way to tell.
+        return True
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep ``torch.compile`` out of ``function``, without the seconds that importing it costs."""
+    return torch.compiler.disable(function) if is_compiling() else function
+
+
+# Files and state dicts.
+
+COMPILED_CHILD = "_orig_mod"
+
+
+def load_file(path: Any, *, weights_only: bool, mmap: bool) -> Any:
+    """``torch.load`` onto the CPU. Before torch 2.1 it reads the file in place of mapping it."""
+    options: dict[str, Any] = {"mmap": mmap} if TORCH_VERSION >= (2, 1) else {}
+    try:
+        return torch.load(str(path), map_location="cpu", weights_only=weights_only, **options)
+    except pickle.UnpicklingError as error:
+        if "Unsupported operand 71" not in str(error):
+            raise
+    safe: Any = torch._weights_only_unpickler
+
+    class Unpickler(safe.Unpickler):
+        """torch 1.13's safe loader, with the one thing that it lacks: floats."""
+
+        def __init__(self, file: Any, **kwargs: Any) -> None:
+            super().__init__(file, **kwargs)
+            start = file.tell()
+            floats = {at: x for op, x, at in pickletools.genops(file) if op.name == "BINFLOAT"}
+            file.seek(start)
+
+            def read(size: int) -> bytes:
+                while size == 1 and file.tell() in floats:
+                    self.append(floats[file.tell()])
+                    file.read(9)
+                return file.read(size)
+
+            self.read = read
+
+    loader = SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=safe.load)
+    try:
+        return torch.load(str(path), map_location="cpu", pickle_module=loader)
+    except RuntimeError as error:
+        raise pickle.UnpicklingError(str(error)) from None

@@ -1,0 +1,108 @@
+"""A timeline of a pipe's tasks."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipe_adapter.core import tree
+from pipe_adapter.core.files import replacing
+from pipe_adapter.core.task import Task
+from pipe_adapter.engine.graph import nodes_behind
+from pipe_adapter.engine.schedule import Action
+from pipe_adapter.engine.timeline import Span, chrome_trace, svg
+
+
+class Trace:
+    """What ``with pipe.trace() as t:`` records."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = list(devices)
+        self._spans: list[Span] = []
+        self._inputs = threading.local()
+        self._open = True
+
+    @property
+    def spans(self) -> list[Span]:
+        """Each task's ``kind``, ``stage``, ``microbatch``, ``start`` and ``end``, in seconds."""
+        origin = min((span.start for span in self._spans), default=0)
+        return [
+            Span(span.kind, span.stage, span.microbatch, span.start - origin, span.end - origin)
+            for span in sorted(self._spans, key=lambda span: span.start)
+        ]
+
+    def summary(self) -> str:
+        """Each stage's busy share of the time from the first task to the last."""
+        spans = self.spans
+        if not spans:
+            return "No task ran. Call the pipe inside `with pipe.trace():`."
+        total = max(span.end for span in spans)
+        busy = [0.0] * len(self._devices)
+        for span in spans:
+            busy[span.stage] += span.end - span.start
+        lines = [f"{len(spans)} tasks in {total * 1e3:.1f} ms"]
+        lines += [
+            f"{label}: busy {seconds / total:.0%} ({seconds * 1e3:.1f} ms)"
+            for label, seconds in zip(self._labels(), busy, strict=True)
+        ]
+        return "\n".join([*lines, f"bottleneck: stage {busy.index(max(busy))}"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace for Perfetto (``.json``) or a picture (``.svg``)."""
+        suffix = Path(path).suffix.lower()
+        if suffix == ".json":
+            text = json.dumps(chrome_trace(self.spans, self._labels()))
+        elif suffix == ".svg":
+            text = svg(self.spans, self._labels())
+        else:
+            raise ValueError(f"Cannot tell what to write to {path}. End it in .json or .svg.")
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def _labels(self) -> list[str]:
+        return [f"stage {index} on {device}" for index, device in enumerate(self._devices)]
+
+    def _now(self, stage: int) -> float:
+        device = self._devices[stage]
+        if device.type == "cuda":  # Kernels run later than they are launched.
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    # The engine's side.
+
+    def close(self) -> None:
+        self._open = False
+
+    def timed(self, perform: Callable[[Action], None], action: Action) -> None:
+        start = self._now(action.stage)
+        try:
+            perform(action)
+        finally:
+            self._inputs.nodes = ()
+        self._spans.append(Span(*action, start, self._now(action.stage)))
+
+    def note_inputs(self, inputs: Any) -> None:
+        self._inputs.nodes = [tensor.grad_fn for tensor in tree.tensors(inputs, objects=False)]
+
+    def follow_backward(self, task: Task, outputs: Any) -> None:
+        """Time the part of the user's ``backward()`` that belongs to ``task``."""
+        stage, microbatch = task.stage.index, task.index
+        spans: list[Span] = []
+
+        def tick(*_: Any) -> None:
+            if self._open:
+                now = self._now(stage)
+                if not spans:
+                    spans.append(Span("backward", stage, microbatch, now, now))
+                    self._spans += spans
+                spans[0].end = now
+
+        for node in nodes_behind(tree.tensors(outputs), self._inputs.nodes):
+            if not hasattr(node, "variable"):  # A parameter's node serves every micro-batch.
+                node.register_prehook(tick)
+                node.register_hook(tick)

@@ -1,0 +1,273 @@
+"""The one-process pipeline."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter.core import microbatch, options, torch_compat
+from pipe_adapter.core.balance import Balance
+from pipe_adapter.core.devices import CPU, Devices, parse_device, physical
+from pipe_adapter.core.errors import add_note
+from pipe_adapter.core.layers import Pipeline, adopt_own_state
+from pipe_adapter.core.layouts import LayerKey, adopt_keys, adopted
+from pipe_adapter.core.loss import LossFn, LossWeight, loss_shares
+from pipe_adapter.core.partitioning import Partitioning
+from pipe_adapter.core.placement import place
+from pipe_adapter.core.skip import skip_routes
+from pipe_adapter.core.task import as_one_argument
+from pipe_adapter.engine.call import Request
+from pipe_adapter.engine.engine import Engine
+from pipe_adapter.engine.forward import ForwardRun
+from pipe_adapter.engine.trace import Trace
+from pipe_adapter.engine.training import TrainingRun
+
+P = TypeVar("P", bound="Pipe")
+
+
+class Pipe(Pipeline):
+    """Run an ``nn.Sequential`` as a pipeline over several devices, in one process.
+
+    The pipe has the outputs, gradients, parameter names and state keys of ``module``::
+
+        pipe = Pipe(model, balance=[2, 2], devices=[0, 1], chunks=8)
+        loss_fn(pipe(x), y).backward()
+
+    Args:
+        module: The layers in order. They are moved, not copied.
+        balance: The number of layers in each stage. None keeps the placement that they have.
+        devices: Each stage's device. None gives stage ``i`` GPU ``i``, or the CPU if there is none.
+        chunks: The number of micro-batches that a batch is split into.
+        checkpoint: What to recompute in backward instead of keeping it: every stage on
+            ``"always"`` every micro-batch, all ``"except_last"``, ``"never"``, or a list of
+            layer names.
+        deferred_batch_norm: Update running statistics once a batch, not once a micro-batch.
+        batch_dim: The dimension on which inputs are split and outputs are joined.
+    """
+
+    partitions: Sequence[nn.Module]
+    balance: list[int]
+    devices: list[torch.device]
+
+    def __init__(
+        self,
+        module: nn.Sequential,
+        balance: Balance | None = None,
+        *,
+        devices: Devices | None = None,
+        chunks: int = 1,
+        checkpoint: options.Checkpoint = "except_last",
+        deferred_batch_norm: bool = False,
+        batch_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        parts = self._partitioning = Partitioning(module, balance, devices)
+        self._set_up(
+            parts.stages,
+            parts.devices,
+            chunks=options.parse_count(chunks, "chunks"),
+            checkpoint=options.parse_checkpoint(checkpoint, parts.names_and_paths()),
+            deferred_batch_norm=bool(deferred_batch_norm),
+            batch_dim=options.parse_batch_dim(batch_dim),
+        )
+        parts.register_on(self)
+        adopt_own_state(module, self)
+        options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
+        place(self.partitions, self.devices)
+
+    def _set_up(
+        self,
+        partitions: Sequence[nn.Module],
+        devices: Sequence[torch.device],
+        *,
+        chunks: int,
+        checkpoint: str | list[str],
+        deferred_batch_norm: bool = False,
+        batch_dim: int = 0,
+    ) -> None:
+        """Take on a ``Stage`` for each device. Moves nothing, and registers only a ModuleList."""
+        skip_routes(list(partitions))
+        self.partitions = partitions
+        self.balance = [len(torch_compat.child_slots(stage)) for stage in partitions]
+        self.devices = list(devices)
+        self.chunks = chunks
+        self.checkpoint = checkpoint
+        self.deferred_batch_norm = deferred_batch_norm
+        self.batch_dim = batch_dim
+        self._engine = Engine(devices)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Run the model. ``inputs`` go to the first layer, a keyword to each layer that takes it."""
+        return torch_compat.never_compiled(self._forward)(inputs, kwargs)
+
+    def _forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        batch = self._split(inputs, kwargs, None)
+        with self._engine.paused():
+            run = ForwardRun(self._engine, self._request(batch))
+        with _explaining_masks(batch, kwargs):
+            outputs = run.run()
+        return self._join(outputs, batch)
+
+    def train_step(
+        self,
+        *inputs: Any,
+        target: Any,
+        loss_fn: LossFn,
+        loss_weight: LossWeight | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Do what ``loss_fn(pipe(*inputs), target).backward()`` does, faster and in less memory.
+
+        Returns the loss, detached. ``loss_fn`` sees one micro-batch at a time and is taken to
+        return a mean. A micro-batch counts by its rows, or by ``loss_weight(its_target)``. For
+        torch's own losses, ``reduction``, ``ignore_index`` and class weights are followed.
+        """
+        if not torch.is_grad_enabled():
+            raise RuntimeError(
+                "train_step computes gradients, but they are switched off here.\n"
+                "Call it outside torch.no_grad(), or use pipe(x) to evaluate."
+            )
+        if torch_compat.has_hooks(self):
+            raise RuntimeError(
+                "train_step never has the whole output, so the hooks on the pipe itself cannot run."
+                "\nRegister them on a layer, or use loss_fn(pipe(x), target).backward()."
+            )
+        batch = self._split(inputs, kwargs, target)
+        targets = [piece for _, _, piece in batch.pieces]
+        shares = loss_shares(loss_fn, loss_weight, targets, batch.rows)
+        with self._engine.paused():
+            run = TrainingRun(self._engine, self._request(batch), loss_fn, shares)
+        with _explaining_masks(batch, kwargs):
+            return torch_compat.never_compiled(run.run)()
+
+    @contextmanager
+    def trace(self) -> Iterator[Trace]:
+        """Record every task: ``with pipe.trace() as t: ...``, then ``t.summary()``, ``t.save()``."""
+        outer, trace = self._engine.trace, Trace(self.devices)
+        self._engine.trace = trace
+        try:
+            yield trace
+        finally:
+            trace.close()
+            self._engine.trace = outer
+
+    # How a call is split, run and joined. The old dialects override these.
+
+    def _split(self, inputs: Any, kwargs: dict[str, Any], target: Any) -> microbatch.Split:
+        chunks = options.parse_count(self.chunks, "chunks")
+        return microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
+
+    def _join(self, outputs: list[Any], batch: microbatch.Split) -> Any:
+        return microbatch.join(outputs, self.batch_dim, batch.rows, batch.dims)
+
+    def _arguments(self, inputs: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:
+        """What turns a layer's output into the next one's arguments, in a call with ``inputs``."""
+        return as_one_argument
+
+    def _layer_keys(self) -> list[LayerKey]:
+        return self._partitioning.keys
+
+    def _stages(self) -> Sequence[nn.Module]:
+        return self._partitioning.synchronised_with(self)
+
+    def _request(self, batch: microbatch.Split) -> Request:
+        stages = self._stages()
+        checkpoint: Any = self.checkpoint if self.training else "never"
+        if checkpoint not in options.CHECKPOINT_MODES:
+            checkpoint = options.positions_to_recompute(
+                checkpoint, self._layer_keys(), self.balance
+            )
+        arguments = self._arguments(batch.pieces[0][0])
+        return Request(
+            stages, batch, self.batch_dim, checkpoint, self.deferred_batch_norm, arguments
+        )
+
+    # As a sequence of layers, like the module that it was made from.
+
+    def __len__(self) -> int:
+        return sum(self.balance)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        for stage in self._stages():
+            yield from torch_compat.child_slots(torch_compat.wrapped_by(stage) or stage).values()
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return list(self)[index]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"chunks={self.chunks}, checkpoint={self.checkpoint!r}, batch_dim={self.batch_dim}"
+        ]
+        layers = zip(self._layer_keys(), self, strict=True)
+        for index, (stage, device) in enumerate(zip(self._stages(), self.devices, strict=True)):
+            count = sum(p.numel() for p in stage.parameters() if not nn.parameter.is_lazy(p))
+            lines.append(f"stage {index} on {device}: {count:,} parameters")
+            for _, (key, layer) in zip(range(self.balance[index]), layers, strict=False):
+                lines.append(f"  ({key.name}): {_one_line(layer)}")
+        return "\n  ".join([f"{type(self).__name__}(", *lines]) + "\n)"
+
+    # As a module.
+
+    def train(self: P, mode: bool = True) -> P:
+        super().train(mode)
+        for stage in self.partitions:
+            stage.training = mode
+        return self
+
+    def to(self: P, *args: Any, **kwargs: Any) -> P:
+        """Cast to another dtype. A move to another device is a TypeError."""
+        if (device := torch_compat.move_target(*args, **kwargs)) is not None:
+            self._refuse_move(device)
+        return super().to(*args, **kwargs)
+
+    def cuda(self: P, device: Any = None) -> P:
+        self._refuse_move(torch.device("cuda") if device is None else device)
+        return self
+
+    def cpu(self: P) -> P:
+        self._refuse_move(CPU)
+        return self
+
+    def _refuse_move(self, device: Any) -> None:
+        try:
+            stays = set(map(physical, self.devices)) == {physical(parse_device(device))}
+        except ValueError:
+            stays = False
+        if not stays:
+            raise TypeError(
+                f"A pipe keeps its stages on {[str(d) for d in self.devices]}, so it cannot move "
+                f"to {device}.\nBuild a new one with other devices=, or take full_state_dict(pipe) "
+                "for a copy of its weights on the CPU."
+            )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Load the keys of the plain model or of any old Pipe, saved with any balance."""
+        own = adopted(self, self._layer_keys(), state_dict)
+        return super().load_state_dict(own, *args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # A model that holds the pipe comes here without going through `load_state_dict`.
+        adopt_keys(self, self._layer_keys(), state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _one_line(layer: nn.Module) -> str:
+    text = repr(layer)
+    return text if "\n" not in text else f"{type(layer).__name__}(...)"
+
+
+@contextmanager
+def _explaining_masks(batch: microbatch.Split, kwargs: dict[str, Any]) -> Iterator[None]:
+    """A square mask as long as the batch passes for a batch, until a layer chokes on its slice."""
+    try:
+        yield
+    except Exception as error:
+        square = (sum(batch.rows),) * 2
+        for name, value in kwargs.items():
+            if len(batch.rows) > 1 and isinstance(value, Tensor) and value.shape == square:
+                add_note(error, f"{name} was split with the batch. If it is a mask, use NoChunk.")
+        raise
