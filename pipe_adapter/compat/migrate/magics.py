@@ -1,0 +1,60 @@
+"""Stand plain Python in for IPython's magics and shell escapes, line for line."""
+
+import ast
+import re
+import warnings
+from collections.abc import Sequence
+
+#: Cell magics whose body is Python that runs in the notebook's own namespace.
+_PYTHON_BODY = re.compile(r"\s*%%(time|timeit|capture|prun|debug)\b")
+_COMMANDS = r"(?:cat|cd|conda|cp|ls|mkdir|mv|pip|pwd|rm|run)\s"
+_MAGIC = re.compile(rf"(\s*)(?:([\w.,\s]+=\s*)[%!]|[%!?]|{_COMMANDS}|\S+\?\s*$)")
+_RUNS_CODE = re.compile(
+    r"\s*(?:[\w.,\s]+=\s*)?%+(?:time|timeit|prun|debug|memit|lprun|store)\b(.*)"
+)
+_OLD_PIPE = re.compile(
+    r"\b(?:from|import)\s+torchgpipe|torchgpipe\.\w*[A-Z]|distributed\._?pipeline\b"
+    r"|fairscale\.nn(?:\.[Pp]ipe\b|\s+import\b.*[Pp]ipe\b)"
+)
+
+
+def syntax_error(code: str) -> SyntaxError | None:
+    """Parse with Python's own parser, which is many times faster than LibCST."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            ast.parse(code)
+        except SyntaxError as error:
+            return error
+    return None
+
+
+def mask_magics(source: Sequence[str]) -> list[str]:
+    """Return a cell's lines as Python, each with a line end."""
+    code = [line if line.endswith(("\n", "\r")) else f"{line}\n" for line in source]
+    first = next((line for line in code if line.strip()), "")
+    if first.lstrip().startswith("%%") and not _PYTHON_BODY.match(first):
+        return ["\n"] * len(code)
+    # The parser tells a magic from a line that starts with `%` in a string or a long expression.
+    while error := syntax_error("".join(code)):
+        index = (error.lineno or 0) - 1
+        magic = _MAGIC.match(code[index]) if 0 <= index < len(code) else None
+        if magic is None:
+            break
+        code[index] = f"{magic[1]}{magic[2] or ''}...\n"
+        while source[index].rstrip().endswith("\\") and index + 1 < len(code):
+            index += 1
+            code[index] = "\n"
+    return code
+
+
+def hidden_names(source: Sequence[str], code: Sequence[str]) -> set[str]:
+    """The names that a cell's magics may use, as in ``%timeit model(x)``."""
+    masked = [old for old, new in zip(source, code, strict=True) if old.rstrip() != new.rstrip()]
+    statements = [match[1] for match in map(_RUNS_CODE.match, masked) if match]
+    statements += [field for line in masked for field in re.findall(r"\{(.*?)\}", line)]
+    return {name for text in statements for name in re.findall(r"(?<![\w.])\w+", text)}
+
+
+def names_old_library(line: str) -> bool:
+    return _OLD_PIPE.search(line) is not None
