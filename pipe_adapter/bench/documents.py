@@ -36,6 +36,12 @@ def read_document(path: Path, version: int) -> dict[str, Any]:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text ({error}).\nSave it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        there = error.doc[error.pos :].partition("\n")[0][:30]
+        raise BadInput(
+            f"{path} is not valid JSON: {error}, at {repr(there) if there else 'the end'}.\n"
+            "JSON has double quotes, no comments and no comma after a last item."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
@@ -44,6 +50,6 @@ def read_document(path: Path, version: int) -> dict[str, Any]:
     if isinstance(found, bool) or found != version:
         raise BadInput(
             f"{path} has version {found!r}, but this pipe-adapter reads version {version}.\n"
-            "If a later pipe-adapter wrote it, upgrade."
+            f'Write "version": {version}, or upgrade if a later pipe-adapter wrote the file.'
         )
     return document

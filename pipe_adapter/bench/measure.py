@@ -143,4 +143,5 @@ def _add_memory(outcome: Outcome, progress: Progress) -> None:
             try:
                 row.memory = runner.memory()
             except Unavailable as error:
-                outcome.notes.append(f"The memory of {row.rival} was not measured: {error}.")
+                outcome.notes.append(f"Memory was not measured: {error}.")
+                return

@@ -4,6 +4,7 @@ A rival's ``setup`` runs in a process of its own, so it may change anything ther
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -111,6 +112,7 @@ def _real_library(name: str, pipe_class: str) -> tuple[Any, ModuleType]:
     """Import an old library's Pipe and its skip module, and never our stand-ins for them."""
     if "pipe_adapter.compat.hook" in sys.modules:
         pipe_adapter.uninstall()
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\.")  # Deprecations, each start.
     try:
         found = getattr(import_module(name), pipe_class)
         skip = import_module(f"{name}.skip")

@@ -139,6 +139,18 @@ def test_memory_counts_every_thread(add_rival):
     assert blocks == pytest.approx([1, 3, 6], abs=0.15)
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="CPU memory needs glibc")
+@pytest.mark.parametrize("rival", ["pipe", *OLD])
+def test_a_pipe_is_charged_for_its_weights_and_gradients_once(rival):
+    if not OLD.get(rival, True):
+        pytest.skip(f"needs the real {rival} Pipe")
+    case = case_of(model="mlp", sizes={"layers": 8, "width": 512}, batch=2, chunks=1)
+    with closing(Runner(case, f"{rival}:never", threads=1)) as runner:
+        memory = runner.memory()
+    weights = 8 * 512 * 512 * 4
+    assert [memory.idle / weights, memory.total / weights] == pytest.approx([1, 2], abs=0.3)
+
+
 @pytest.mark.cuda
 def test_a_gpu_is_timed_and_its_memory_counted():
     sizes = {"layers": 2, "width": 1024}

@@ -118,6 +118,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
         (b"", "is not valid JSON"),
         (b'{"batch": 8\n"chunks": 2}', "line 2"),
         (b'{"batch": 8, "batch": 4}', "the key 'batch' is there twice"),
+        (b'// mine\n{"batch": 8}', "at '// mine'.\nJSON has .* no comments"),
         (b"[]", "one JSON object"),
         ('{"description": "Größe"}'.encode("cp1252"), "Save it as UTF-8"),
     ],
