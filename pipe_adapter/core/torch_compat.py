@@ -244,8 +244,49 @@ def load_file(path: Any, *, weights_only: bool, mmap: bool) -> Any:
 
             self.read = read
 
-    loader = SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=safe.load)
+    loader = SimpleNamespace(Unpickler=Unpickler, load=safe.load)
+    inner: Any = torch.serialization  # That version's torch.load ignores `pickle_module`.
     try:
-        return torch.load(str(path), map_location="cpu", pickle_module=loader)
+        with open(path, "rb") as file:
+            if not inner._is_zipfile(file):
+                return inner._legacy_load(file, "cpu", loader, encoding="utf-8")
+            with inner._open_zipfile_reader(file) as archive:
+                return inner._load(archive, "cpu", loader, encoding="utf-8")
     except RuntimeError as error:
         raise pickle.UnpicklingError(str(error)) from None
+
+
+# Planning, which needs torch 2.3. These imports are slow, and older versions lack them.
+
+
+@contextmanager
+def meta_tensors() -> Iterator[None]:
+    """Make new tensors meta tensors that claim a real device, so autocast and kernels follow it."""
+    import logging
+
+    from torch._subclasses import fake_tensor
+
+    log = logging.getLogger(fake_tensor.__name__)  # It prints the errors that it also raises.
+    before, log.disabled = log.disabled, True
+    try:
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        log.disabled = before
+
+
+def flop_counter() -> Callable[[Any, Any, Any, Any], int]:
+    """torch's FLOP formulas, as a function of an operator, its arguments, keywords and result."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    formulas = {str(op): f for op, f in FlopCounterMode(display=False).flop_registry.items()}
+    attention = "aten._scaled_dot_product_flash_attention"
+    for suffix in ("", "_backward"):  # torch lists only the GPU's kernel.
+        formulas.setdefault(f"{attention}_for_cpu{suffix}", formulas[attention + suffix])
+    result = "out_val" if TORCH_VERSION >= (2, 4) else "out"
+
+    def count(operator: Any, args: Any, kwargs: Any, output: Any) -> int:
+        formula = formulas.get(str(operator._overloadpacket))
+        return formula(*args, **kwargs, **{result: output}) if formula else 0
+
+    return count
