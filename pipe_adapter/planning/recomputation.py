@@ -1,0 +1,54 @@
+"""Choose which layers of one stage to recompute."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pipe_adapter.planning.costs import LayerCost
+from pipe_adapter.planning.memory import Memory, StageModel
+
+_TRIES = 8
+
+
+class Choice(NamedTuple):
+    recomputed: frozenset[int]
+    memory: Memory
+
+
+def choose(stage: StageModel, costs: Sequence[LayerCost], limit: float) -> Choice:
+    """Layers that bring the stage under ``limit``, none of which could be left out.
+
+    If none do, it returns the choice that comes nearest.
+    """
+    tried = []
+    for layers in _growing_lists(costs):
+        tried.append(Choice(frozenset(layers), stage.memory(frozenset(layers))))
+        if tried[-1].memory.peak <= limit:
+            return _thinned(stage, tried[-1], layers, limit)
+    return min(tried, key=lambda choice: choice.memory.peak)
+
+
+def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
+    """Ever more layers, beginning with those that free the most memory for their time."""
+    yield []
+    if any(cost.scripted for cost in costs):  # The engine then recomputes nothing in the stage.
+        return
+    gains = {index: cost.saved - cost.input_size for index, cost in enumerate(costs)}
+    # An earlier layer comes first among equals, since its activations wait the longest.
+    order = sorted(
+        (index for index, gain in gains.items() if gain > 0),
+        key=lambda index: costs[index].forward_time / gains[index],
+    )
+    stride = len(order) // _TRIES + 1
+    for count in range(stride, len(order), stride):
+        yield order[:count]
+    # With one micro-batch in flight, the last layer's activations are needed again at once.
+    yield [index for index in order if index != len(costs) - 1]
+    yield order
+
+
+def _thinned(stage: StageModel, choice: Choice, order: list[int], limit: float) -> Choice:
+    for index in reversed(order):
+        fewer = choice.recomputed - {index}
+        if (memory := stage.memory(fewer)).peak <= limit:
+            choice = Choice(fewer, memory)
+    return choice

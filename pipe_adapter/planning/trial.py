@@ -1,0 +1,100 @@
+"""Run one layer's forward and backward on its own, cut off from its neighbours."""
+
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter.core import tree
+from pipe_adapter.core.task import StageContext, Task, run_as
+from pipe_adapter.core.thread_state import ThreadState
+from pipe_adapter.core.traits import traits_of
+
+_REPEATS = 3
+
+
+@dataclass
+class Trial:
+    """A layer and its inputs, which are leaves that need a gradient where the real ones would."""
+
+    layer: nn.Module
+    device: torch.device
+    args: tuple[Any, ...]
+    popped: dict[Hashable, Any]
+    kwargs: dict[str, Any]
+
+    def forward(self) -> tuple[Any, Tensor | None]:
+        """Return the (output, stashed values) as new leaves, and a root for :meth:`backward`."""
+        anchor = torch.zeros((), requires_grad=True)
+        args, skips, kwargs = tree.map_tensors(
+            lambda t: _Entry.apply(anchor, t.detach()) if t.requires_grad else t,
+            (self.args, self.popped, self.kwargs),
+            fresh=True,
+        )
+        state = ThreadState.capture([self.device])
+        stage = StageContext(0, self.device, 1, traits_of(self.layer.modules()), state)
+        results = run_as(Task(stage, 0, skips), self.layer, args, kwargs), skips
+        tracked = [tensor for tensor in tree.tensors(results) if tensor.requires_grad]
+        return tree.map_tensors(_leaf, results), _Exit.apply(*tracked) if tracked else None
+
+    def backward(self, root: Tensor | None) -> None:
+        if root is not None:
+            state = ThreadState.capture([self.device])
+            with replace(state, autocast=dict.fromkeys(state.autocast)).applied():
+                root.backward()
+
+    def copy(self) -> "Trial":
+        """The same trial on copies of the inputs, which the layer may overwrite."""
+        args, popped = tree.map_tensors(lambda t: _leaf(t.clone()), (self.args, self.popped))
+        return replace(self, args=args, popped=popped)
+
+    def nanoseconds(self) -> tuple[int, int]:
+        """The forward's and the backward's time, each the least of a few runs."""
+        forward = backward = math.inf
+        for _ in range(_REPEATS):
+            trial = self.copy()
+            start = self._now()
+            _, root = trial.forward()
+            middle = self._now()
+            trial.backward(root)
+            forward, backward = min(forward, middle - start), min(backward, self._now() - middle)
+        return int(forward), int(backward)
+
+    def _now(self) -> int:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter_ns()
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+class _Entry(torch.autograd.Function):
+    """Stands for the earlier layers: its result may be written in place, unlike a leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
+        ctx.gradients = gradients  # They live on until the earlier layers use them.
+        return None, None
+
+
+class _Exit(torch.autograd.Function):
+    """Stands for the later layers: it makes the gradients, and only autograd holds them."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Tensor) -> Tensor:
+        ctx.outputs = [output.detach() for output in outputs]
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.ones_like, ctx.outputs))
