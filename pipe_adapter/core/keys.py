@@ -17,6 +17,11 @@ Moves = Mapping[str, str]
 _SUMS = ("sum", "sum_squares")
 
 
+def join(*paths: str) -> str:
+    """Join module paths. The root's is empty."""
+    return ".".join(filter(None, paths))
+
+
 def moved(key: str, moves: Moves) -> str | None:
     """Return ``key`` with its longest listed path replaced, or None if it lies under none."""
     path = key
@@ -28,6 +33,11 @@ def moved(key: str, moves: Moves) -> str | None:
 def under(entries: Mapping[str, T], prefix: str) -> dict[str, T]:
     """Return the entries whose keys start with ``prefix``, without it."""
     return {key[len(prefix) :]: value for key, value in entries.items() if key.startswith(prefix)}
+
+
+def tagged(prefix: str, entries: Mapping[str, T]) -> dict[str, T]:
+    """Undo :func:`under`."""
+    return {prefix + key: value for key, value in entries.items()}
 
 
 def metadata_of(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:

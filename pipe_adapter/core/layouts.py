@@ -2,15 +2,13 @@
 
 Each layout (see ``slots.py``) gives one or more *readings* of the keys: maps from their paths to
 the plain model's. The reading that places the most keys wins. If two that disagree do equally
-well, it is an error, unless one takes the keys as the pipe's own or the plain model's.
+well, it is an error, or a warning if one takes the keys as the pipe's own or the plain model's.
 """
 
-import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import nn
 
@@ -24,12 +22,17 @@ from pipe_adapter.core.keys import (
     under,
     with_metadata,
 )
-from pipe_adapter.core.slots import PARTITIONS, Slots
+from pipe_adapter.core.slots import PARTITIONS, Slots, looks_staged
 
 
 class LayerKey(NamedTuple):
     name: str  # The layer's path in the plain model.
     prefix: str  # Its path in the pipe, with no trailing dot.
+
+
+def is_pipe(module: object) -> TypeGuard[Any]:
+    # The pipes import this file, and torch.compile's wrapper forwards every attribute.
+    return hasattr(type(module), "_layer_keys")
 
 
 class Outline:
@@ -39,10 +42,10 @@ class Outline:
         self.to_plain = {layer.prefix: layer.name for layer in layers}
         self.to_own = {layer.name: layer.prefix for layer in layers}
         self.own_keys = set(module.state_dict(keep_vars=True))
-        self.plain_keys = {moved(key, self.to_plain) for key in self.own_keys} - {None}
+        self.plain_keys = {name for key in self.own_keys if (name := moved(key, self.to_plain))}
         self.names = list(dict.fromkeys(layer.name.partition(".")[0] for layer in layers))
         self.flat_names: list[str] = []  # torch's Pipe opens each layer that is a Sequential.
-        self.inner_pipes: dict[str, str] = {}
+        self.inner_pipes: dict[str, str] = {}  # Where a layer's keys may be those of a pipe.
         for name, prefix in layers:
             layer = module.get_submodule(prefix)
             if isinstance(layer, nn.Sequential) and "." not in name:
@@ -50,24 +53,32 @@ class Outline:
             else:
                 self.flat_names.append(name)
             for path, inner in layer.named_modules(prefix=name):
-                if hasattr(type(inner), "_layer_keys"):
+                if is_pipe(inner):
                     self.inner_pipes[path] = path
+                elif isinstance(inner, nn.Sequential):
+                    self.inner_pipes[f"{path}.partitions"] = path
 
-    def read(self, keys: Collection[str], modules: Collection[str]) -> Moves:
+    def read(
+        self, keys: Collection[str], modules: Collection[str], balance: list[int] | None = None
+    ) -> Moves:
         """Map the paths in ``keys`` to the plain model's. ``modules`` are those in the metadata."""
         if set(keys) == self.own_keys:
             return self.to_plain
         direct: list[Moves] = [{name: name for name in self.names}]
-        if not modules or all(prefix in modules for prefix in self.to_plain):
+        if balance is None and (not modules or all(path in modules for path in self.to_plain)):
             direct.insert(0, self.to_plain)
-        readings = [*direct, *self._staged_readings(keys, modules)]
+        readings = [*direct, *self._staged_readings(keys, modules, balance)]
         placed = [self._placed(keys, reading) for reading in readings]
         most = max(map(len, placed))
         best = [i for i, places in enumerate(placed) if len(places) == most]
+        dispute = next(filter(None, (_dispute(placed[best[0]], placed[i]) for i in best)), None)
         if best[0] < len(direct):
+            # Part of a pipe's own state dict must load as it always has, but not silently.
+            if dispute:
+                warnings.warn(f"Taking the first meaning, but {dispute}", stacklevel=2)
             return readings[best[0]]
-        for other in best[1:]:
-            _require_agreement(placed[best[0]], placed[other])
+        if dispute:
+            raise ValueError(dispute)
         return {
             path: name
             for path, name in readings[best[0]].items()
@@ -91,39 +102,45 @@ class Outline:
         match_deferred_sums(entries, {prefix + key for key in self.own_keys})
         return with_metadata(entries, renamed(metadata, prefix, own))
 
-    def _expects(self, plain_key: str | None) -> bool:
+    def expects(self, plain_key: str | None) -> bool:
         # A pipe within a layer reads its own keys when its turn comes, so any may be right.
         return plain_key is not None and (
             plain_key in self.plain_keys or moved(plain_key, self.inner_pipes) is not None
         )
 
     def _placed(self, keys: Collection[str], reading: Moves) -> dict[str, str | None]:
-        return {key: plain for key in keys if self._expects(plain := moved(key, reading))}
+        return {key: plain for key in keys if self.expects(plain := moved(key, reading))}
 
-    def _staged_readings(self, keys: Collection[str], modules: Collection[str]) -> Iterator[Moves]:
-        slots = Slots.find(PARTITIONS, keys, modules)
-        if slots.may_be_named():
+    def _staged_readings(
+        self, keys: Collection[str], modules: Collection[str], balance: list[int] | None
+    ) -> Iterator[Moves]:
+        slots = Slots.find(PARTITIONS, keys, modules, balance)
+        orders = [self.names] if self.flat_names == self.names else [self.names, self.flat_names]
+        orders = [names for names in orders if len(names) == sum(slots.balance or ())] or orders
+        if slots.may_be_named() and self.names in orders:
             yield slots.by_name()
-        yield from self._counted_readings(slots, keys, self.names)
-        if self.flat_names != self.names:
-            yield from self._counted_readings(slots, keys, self.flat_names)
-        if all(re.match(r"[0-9]+\.[0-9]+\.", key) for key in keys):
-            yield from self._counted_readings(Slots.find("", keys, modules), keys, self.names)
+        for names in orders:
+            yield from self._counted_readings(slots, keys, names)
+        if looks_staged(keys):
+            slots = Slots.find("", keys, modules, balance)
+            yield from self._counted_readings(slots, keys, self.names)
 
     def _counted_readings(
         self, slots: Slots, keys: Collection[str], names: Sequence[str]
     ) -> Iterator[Moves]:
-        @cache
-        def tails(slot: str) -> list[str]:
-            return [key[len(slot) :] for key in keys if key.startswith(slot + ".")]
+        if not slots.stages or not slots.may_be_counted():
+            return
+        tails: dict[str, list[str]] = {slot: [] for slot in slots.by_name()}
+        for key in keys:
+            slot = ".".join(key.split(".")[: slots.root.count(".") + 2])
+            tails.get(slot, []).append(key[len(slot) :])
 
         # Shapes are left out: a layer that was resized must be reported, not placed elsewhere.
         def score(slot: str, name: str) -> int:
-            return sum(self._expects(name + tail) for tail in tails(slot))
+            return sum(self.expects(name + tail) for tail in tails[slot])
 
-        if slots.stages and slots.may_be_counted():
-            for starts in slots.best_starts(names, score):
-                yield slots.by_position(starts, names)
+        for starts in slots.best_starts(names, score):
+            yield slots.by_position(starts, names)
 
 
 class _Adopted(OrderedDict[str, Any]):
@@ -160,17 +177,19 @@ def adopt_keys(
     state_dict.update(result)
 
 
-def _require_agreement(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> None:
+def _dispute(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> str | None:
+    """Describe how two readings disagree, if they do."""
     disputed = [key for key in {**one, **other} if one.get(key) != other.get(key)]
-    if disputed:
-        key = disputed[0]
-        first, second = (f'"{side[key]}"' if key in side else "nothing" for side in (one, other))
-        raise ValueError(
-            f"cannot tell which layers the keys {some(disputed)} belong to. The state dict does "
-            f'not match the model key for key, and "{key}" could stand for {first} or for '
-            f"{second}.\nConvert it first, with pipe_adapter.convert_state_dict(state_dict, "
-            "from_balance=...) and the balance that it was saved with."
-        )
+    if not disputed:
+        return None
+    key = disputed[0]
+    first, second = (f'"{side[key]}"' if key in side else "nothing" for side in (one, other))
+    return (
+        f'"{key}" could stand for {first} or for {second}. The state dict does not match the model '
+        f"key for key, so one cannot tell which layers {some(disputed)} belong to.\n"
+        "Convert it first, with pipe_adapter.convert_state_dict(state_dict, from_balance=...) and "
+        "the balance that it was saved with."
+    )
 
 
 def _warn_of_lost_versions(module: nn.Module) -> None:

@@ -17,6 +17,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 PARTITIONS = "partitions."
+PIPE_KEY = re.compile(r"(|.*?\.)partitions\.[0-9]+\.[^.]+\.")  # Captures the pipe's prefix.
+
+# A score, and the earliest and latest starts of the stages that reach it.
+_Best = tuple[int, list[int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -24,20 +28,31 @@ class Slots:
     root: str
     stages: dict[int, list[str]]  # In order, the labels that are known in each stage.
     complete: bool  # Whether `_metadata` listed them, so that no layer is hidden.
+    balance: list[int] | None
 
     @classmethod
-    def find(cls, root: str, keys: Iterable[str], modules: Iterable[str]) -> "Slots":
-        """Read the slots under ``root`` from the keys and from the paths in ``_metadata``."""
+    def find(
+        cls,
+        root: str,
+        keys: Iterable[str],
+        modules: Iterable[str],
+        balance: list[int] | None = None,
+    ) -> "Slots":
+        """Read the slots under ``root`` from the keys and from the paths in ``_metadata``.
+
+        A given ``balance`` is taken on trust; see :meth:`fits_balance`.
+        """
         slot = re.escape(root) + r"([0-9]+)\.([^.]+)"
         seen = _group(re.match(slot + r"\.", key) for key in keys)
         listed = _group(re.fullmatch(slot, path) for path in modules)
         # Metadata outlives edits to the keys, so it counts only if it still describes them.
-        complete = (
-            bool(listed)
+        if (
+            listed
             and list(listed) == list(range(len(listed)))
             and all(set(labels) <= set(listed.get(stage, ())) for stage, labels in seen.items())
-        )
-        return cls(root, listed if complete else seen, complete)
+        ):
+            return cls(root, listed, True, balance or [len(labels) for labels in listed.values()])
+        return cls(root, seen, False, balance)
 
     def path(self, stage: int, label: str) -> str:
         return f"{self.root}{stage}.{label}"
@@ -46,25 +61,35 @@ class Slots:
     def labels(self) -> list[str]:
         return [label for labels in self.stages.values() for label in labels]
 
-    @property
-    def balance(self) -> list[int] | None:
-        return [len(labels) for labels in self.stages.values()] if self.complete else None
+    def fits_balance(self) -> bool:
+        """Whether the stages have room for their labels."""
+        sizes = {stage: len(labels) for stage, labels in self.stages.items()}
+        if self.balance is None:
+            return True
+        if self.complete:
+            return list(sizes.values()) == self.balance
+        return all(s < len(self.balance) and size <= self.balance[s] for s, size in sizes.items())
 
     def may_be_named(self) -> bool:
         """Whether the labels can be the layers' own names."""
-        if len(set(self.labels)) < len(self.labels):
+        if not self.fits_balance() or len(set(self.labels)) < len(self.labels):
             return False
         if self.complete or not all(map(str.isdecimal, self.labels)):
             return True
-        spans = [(-1, -1, -1)]
-        spans += [(s, min(map(int, ls)), max(map(int, ls))) for s, ls in self.stages.items()]
-        return all(low - high >= b - a for (a, _, high), (b, low, _) in pairwise(spans))
+        # The layers of an nn.Sequential that are named by numbers are named by their positions.
+        spans = [(s, min(map(int, ls)), max(map(int, ls))) for s, ls in self.stages.items()]
+        if self.balance is not None:
+            ends = list(accumulate(self.balance, initial=0))
+            return all(ends[stage] <= low and high < ends[stage + 1] for stage, low, high in spans)
+        steps = pairwise([(-1, -1, -1), *spans])
+        return all(low - high >= after - before for (before, _, high), (after, low, _) in steps)
 
     def may_be_counted(self) -> bool:
         """Whether the labels can be positions within their stages."""
-        if self.complete:
-            return all(ls == [str(i) for i in range(len(ls))] for ls in self.stages.values())
-        return all(map(str.isdecimal, self.labels))
+        if not self.fits_balance() or not all(map(str.isdecimal, self.labels)):
+            return False
+        sizes = self.balance
+        return sizes is None or all(max(map(int, ls)) < sizes[s] for s, ls in self.stages.items())
 
     def by_name(self) -> dict[str, str]:
         """Map each slot to its layer's name, taking the labels as names."""
@@ -95,13 +120,13 @@ class Slots:
         if self.balance is not None:
             return [self.starts(self.balance)]
         end = len(names)
-        # For each position that the stage may start at: the best total, and how it was reached.
-        reach: dict[int, tuple[int, list[int], list[int]]] = {0: (0, [], [])}
+        # For each position that the stage may start at, the best placements up to there.
+        reach: dict[int, _Best] = {0: (0, [], [])}
         gap, previous = 0, -1
         for stage, labels in self.stages.items():
             gap += stage - previous - 1  # A stage with no key has at least one layer.
             earlier, reach = sorted(reach.items(), reverse=True), {}
-            best: tuple[int, list[int], list[int]] = (-1, [], [])
+            best: _Best = (-1, [], [])
             for start in range(min(earlier[-1][0] + gap, end), end + 1) if stage else [0]:
                 while earlier and min(earlier[-1][0] + gap, end) <= start:
                     best = _better(best, earlier.pop()[1])
@@ -115,12 +140,15 @@ class Slots:
         return [best[1], best[2]]
 
 
-def _better(
-    early: tuple[int, list[int], list[int]], late: tuple[int, list[int], list[int]]
-) -> tuple[int, list[int], list[int]]:
+def _better(early: _Best, late: _Best) -> _Best:
     if early[0] == late[0]:
         return early[0], early[1], late[2]
     return max(early, late)
+
+
+def looks_staged(keys: Iterable[str]) -> bool:
+    """Whether the keys could be those of a ``convert_to_balance`` result."""
+    return all(re.match(r"[0-9]+\.[0-9]+\.", key) for key in keys)
 
 
 def _group(matches: Iterable[re.Match[str] | None]) -> dict[int, list[str]]:

@@ -1,0 +1,167 @@
+"""A checkpoint's folder, in which one atomic rename takes it from one save to the next.
+
+::
+
+    checkpoint.json           the manifest, which names the current generation
+    data-5f1c09a2b7d34e68/    a generation; a save writes a new one beside it
+        index.json            every entry, with names standing in for its tensors
+        tensors.pt            the tensors, as the manifest's kind of storage keeps them
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipe_adapter.state.storage import STORAGES
+from pipe_adapter.state.values import decode, tensor_names
+
+if sys.platform != "win32":
+    import fcntl
+
+MANIFEST = "checkpoint.json"
+FORMAT = "pipe-adapter checkpoint"
+VERSION = 1
+
+_GENERATION = re.compile(r"data-[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class Generation:
+    folder: Path
+    storage: str
+
+    def write_index(self, index: Mapping[str, Any]) -> None:
+        lines = (f"{json.dumps(key)}: {json.dumps(data)}" for key, data in index.items())
+        (self.folder / "index.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+    def read_index(self) -> dict[str, Any]:
+        with self._reading():
+            return dict(json.loads((self.folder / "index.json").read_bytes()))
+
+    def read(self, index: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+        """Return these entries of the index, with their tensors."""
+        with self._reading():
+            names = tensor_names([index[key] for key in keys])
+            tensors = STORAGES[self.storage].read(self.folder, names)
+            return {key: decode(index[key], tensors.__getitem__) for key in keys}
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(
+                f"the checkpoint in {self.folder.parent} is damaged: {reason}.\n"
+                "If it is a copy, copy the whole folder again."
+            ) from error
+
+
+@contextmanager
+def new_generation(path: Path, storage: str) -> Iterator[Generation]:
+    """Yield an empty generation to fill, which becomes the checkpoint if all goes well."""
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"{path} is a file, but a checkpoint is a folder. Use another path.")
+    path.mkdir(parents=True, exist_ok=True)
+    with _locked(path, writing=True):
+        _sweep(path)  # A killed save may have left data that takes up the room we need.
+        generation = Generation(path / f"data-{uuid.uuid4().hex[:16]}", storage)
+        try:
+            generation.folder.mkdir()
+            yield generation
+            manifest = {
+                "format": FORMAT,
+                "version": VERSION,
+                "storage": storage,
+                "data": generation.folder.name,
+            }
+            # Drafted inside the generation, so that a kill leaves nothing else to sweep.
+            draft = generation.folder / MANIFEST
+            draft.write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+            for written in (*generation.folder.rglob("*"), generation.folder, path):
+                _flush(written)
+            draft.replace(path / MANIFEST)
+            _flush(path)  # The switch must be on disk before the old data leaves it.
+        finally:
+            _sweep(path)
+
+
+@contextmanager
+def current_generation(path: Path) -> Iterator[Generation]:
+    """Yield the generation that the manifest names. No save removes it meanwhile."""
+    if path.is_file():
+        raise NotADirectoryError(
+            f"{path} is a file, but load_checkpoint reads the folder that save_checkpoint wrote.\n"
+            "For a file from torch.save, use pipe.load_state_dict(torch.load(path))."
+        )
+    if not (path / MANIFEST).exists():
+        why = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
+        raise FileNotFoundError(f"no checkpoint was saved in {path}: {why}.")
+    with _locked(path, writing=False):
+        yield _read_manifest(path)
+
+
+def _read_manifest(path: Path) -> Generation:
+    file = path / MANIFEST
+    try:
+        manifest = json.loads(file.read_bytes())
+    except ValueError:
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{file} is damaged, or another program wrote it. Use another folder.")
+    version, storage, data = (manifest.get(key) for key in ("version", "storage", "data"))
+    if version != VERSION or str(storage) not in STORAGES:
+        raise ValueError(
+            f"{path} has format version {version!r} and storage {storage!r}, but this pipe-adapter "
+            f"reads version {VERSION} with {' or '.join(map(repr, STORAGES))}.\n"
+            "Upgrade it: pip install -U pipe-adapter"
+        )
+    if not _GENERATION.fullmatch(str(data)):
+        raise ValueError(f"{file} is damaged: {data!r} is not the name of a data folder.")
+    return Generation(path / str(data), str(storage))
+
+
+def _sweep(path: Path) -> None:
+    """Remove every generation but the one that the manifest names."""
+    current = _read_manifest(path).folder if (path / MANIFEST).exists() else None
+    for entry in path.iterdir():
+        if _GENERATION.fullmatch(entry.name) and entry != current:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError):  # Windows and some network file systems cannot flush a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _locked(path: Path, *, writing: bool) -> Iterator[None]:
+    """Make saves take turns, as when every DDP replica saves, so none sweeps another's data."""
+    lock = path / ".lock"
+    if sys.platform == "win32" or not (writing or lock.exists()):
+        yield
+        return
+    with lock.open("ab" if writing else "rb") as file:
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Closing is not enough if a child was forked meanwhile.
+                fcntl.flock(file, fcntl.LOCK_UN)

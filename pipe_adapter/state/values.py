@@ -1,0 +1,97 @@
+"""Separate tensors from the plain values around them, so that the latter can be stored as JSON.
+
+None, booleans, finite numbers, strings and lists are written as they are. Anything else is an
+object with one member, which names its kind: ``{"tuple": [0.9, 0.999]}``.
+"""
+
+import base64
+import copy
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def on_cpu(value: Any, *, copy_all: bool) -> Any:
+    """Return ``value`` with its tensors detached and on the CPU. Tied ones stay one tensor."""
+    done: dict[Tensor, Tensor] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if item not in done:
+                done[item] = item.detach().to("cpu", copy=copy_all)
+            return done[item]
+        if isinstance(item, dict):
+            result = copy.copy(item)  # This keeps a state dict's `_metadata`.
+            result.update((key, visit(inner)) for key, inner in item.items())
+            return result
+        if type(item) in (list, tuple):
+            return type(item)(map(visit, item))
+        return item
+
+    return visit(value)
+
+
+def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Return ``value`` as JSON data. Its tensors go into ``tensors``, under names from ``name``."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Tensor):
+        while name in tensors:  # The keys 1 and "1" of one dict are spelt alike.
+            name += "'"
+        tensors[name] = value
+        return {"tensor": name}
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):  # A schedule written with numpy gives numpy's floats.
+        return float(value) if math.isfinite(value) else {"float": str(float(value))}
+    if isinstance(value, list | tuple):
+        items = [encode(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)]
+                for key, item in value.items()
+            ]
+        }
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    raise TypeError(
+        f'cannot save "{name}": it is a {type(value).__name__}, and a checkpoint holds no pickled '
+        "objects.\nKeep it as tensors, numbers, strings or bytes, in lists, tuples and dicts."
+    )
+
+
+def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
+    """Undo :func:`encode`. ``tensor`` looks a tensor up by its name."""
+    match data:
+        case list():
+            return [decode(item, tensor) for item in data]
+        case {"tensor": str(name)}:
+            return tensor(name)
+        case {"tuple": list(items)}:
+            return tuple(decode(items, tensor))
+        case {"dict": list(pairs)}:
+            return dict(decode(pairs, tensor))
+        case {"float": str(text)}:
+            return float(text)
+        case {"bytes": str(text)}:
+            return base64.b64decode(text)
+        case {"dtype": str(name)} if isinstance(getattr(torch, name, None), torch.dtype):
+            return getattr(torch, name)
+        case dict():
+            raise ValueError(f"unknown kind of value {data}")
+    return data
+
+
+def tensor_names(data: Any) -> list[str]:
+    """List the tensors that encoded ``data`` refers to."""
+    names: list[str] = []
+    decode(data, names.append)
+    return names
