@@ -290,3 +290,8 @@ def flop_counter() -> Callable[[Any, Any, Any, Any], int]:
         return formula(*args, **kwargs, **{result: output}) if formula else 0
 
     return count
+
+
+# What torch imports, taking a second or more, on the first use of a dispatch mode or an optimizer,
+# and in the first backward that is given a gradient. Older versions lack them.
+LATE_IMPORTS = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
