@@ -3,9 +3,9 @@
 =============================================  ==================================================
 ``discover``, ``documents``, ``notebook``      find the files, read them and write them back
 ``project``                                    what other files do with this one
-``program``, ``flow``                          what a name is bound to, and where a value goes
+``program``, ``flow``, ``parts``               what a name is bound to, and where a value goes
 ``references``                                 where a file names the old libraries
-``verdict``, ``layers``, ``parts``             whether the native ``Pipe`` computes the same
+``verdict``, ``layers``, ``staging``           whether the native ``Pipe`` computes the same
 ``imports``, ``calls``, ``rpc``, ``editor``    the changes
 ``rewrite``, ``files``                         all of that for one file: start reading here
 =============================================  ==================================================

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pipe_adapter.compat.migrate.discover import load
 from pipe_adapter.compat.migrate.documents import Document
-from pipe_adapter.compat.migrate.magics import syntax_error
-from pipe_adapter.compat.migrate.program import parse
+from pipe_adapter.compat.migrate.program import parse, quick_parse
 from pipe_adapter.compat.migrate.project import Project
 from pipe_adapter.compat.migrate.references import MENTION
 from pipe_adapter.compat.migrate.report import Remark, Unreadable
@@ -46,7 +45,7 @@ def _rewrite(document: Document, path: Path, project: Project) -> tuple[list[str
     text = joined(document.lines)
     try:
         if not MENTION.search(text):
-            if syntax_error(text):
+            if quick_parse(text) is None:
                 parse(text)  # LibCST also knows the syntax of newer Pythons than this one.
             return document.lines, []
         outside = project.outside(path)

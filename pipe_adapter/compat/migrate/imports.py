@@ -38,6 +38,10 @@ class ImportRewriter:
         for reference in references:
             if isinstance(reference.node, cst.Attribute):
                 self._rewrite_dotted(reference)
+        for alias in self.program.find(cst.ImportAlias):
+            path = self.flow.imported_path(alias)
+            if isinstance(target := look_up(path), Refused):
+                self._todo(alias, refusal(path, target))
         for plain in self.program.find(cst.Import):
             self._rewrite_import(plain)
         for statement in self.program.find(cst.ImportFrom):
@@ -65,7 +69,7 @@ class ImportRewriter:
         after = []
         for alias, text in zip(statement.names, before, strict=True):
             path = alias.evaluated_name
-            if alias.asname is None and is_replaced(path) and not self._needs_old_module(alias):
+            if alias.asname is None and is_old_module(path) and not self._needs_old_module(alias):
                 after += self._parent_import(alias)
             elif not self._is_idle(alias):
                 after.append(text)
@@ -105,7 +109,7 @@ class ImportRewriter:
             if isinstance(target, Served):
                 module, name = self._target(target)
                 groups[module].append(_spell(name, _local_name(alias)))
-            elif isinstance(target, Refused) or not self._is_idle(alias):
+            elif not self._is_idle(alias):
                 groups[source].append(_spell(alias.evaluated_name, _local_name(alias)))
         if len(groups.get(source, ())) == len(aliases):
             self._finish(statement, None)
@@ -164,8 +168,7 @@ class ImportRewriter:
     def _is_idle(self, alias: cst.ImportAlias) -> bool:
         """Whether an import can go. One that was idle before stays, unless it is an old module."""
         path = self.flow.imported_path(alias)
-        if isinstance(target := look_up(path), Refused):
-            self._todo(alias, refusal(path, target))
+        if isinstance(look_up(path), Refused):
             return False
         if not self._is_used(alias):
             return is_replaced(path) or bool(self._readers(alias))

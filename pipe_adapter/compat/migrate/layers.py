@@ -13,6 +13,8 @@ from pipe_adapter.compat.migrate.flow import Flow, method_name, receiver
 from pipe_adapter.compat.migrate.parts import Parts, Unknown, is_slice
 from pipe_adapter.compat.migrate.program import Node
 
+_DECIDE_THE_CALL = ("forward", "__call__", "__iter__")
+
 
 class _Proof:
     """Runs a check that may lead back to its own node, as ``x = layer(x)`` in a loop does."""
@@ -43,20 +45,25 @@ class Layers:
         """Return an origin of ``module`` that may not run ``nn.Sequential``'s own ``forward``."""
         return next((made for made in self.parts.made_at(module) if not self._is_stock(made)), None)
 
-    def tuple_source(self, module: Node) -> Node | None:
-        """Return the layer of ``module`` that may return something besides one tensor."""
-        queue = self.parts.made_at(module)
+    def leaves(self, module: Node) -> list[Node]:
+        """Where each layer of ``module`` is made, at any depth. Raises :class:`Unknown`."""
+        leaves, queue = [], self.parts.made_at(module)
         for made in queue:
-            if self.parts.callee(made) != facts.SEQUENTIAL and not is_slice(made):
-                if not self._gives_tensor(made):
-                    return made
-                continue
-            try:
+            if self.parts.callee(made) == facts.SEQUENTIAL or is_slice(made):
                 for item in self.parts.items(made):
                     queue += [other for other in self.parts.made_at(item) if other not in queue]
-            except Unknown as unknown:
-                return unknown.node
-        return None
+            else:
+                leaves.append(made)
+        return leaves
+
+    def tuple_source(self, module: Node) -> Node | None:
+        """Return the layer of ``module`` that may return something besides one tensor."""
+        try:
+            return next(
+                (leaf for leaf in self.leaves(module) if not self._gives_tensor(leaf)), None
+            )
+        except Unknown as unknown:
+            return unknown.node
 
     def _class(self, node: Node) -> cst.ClassDef | None:
         match self.program.bindings(node):
@@ -68,7 +75,7 @@ class Layers:
     def _forwards(self, owner: cst.ClassDef) -> list[Node]:
         """Whatever in a class may decide what calling it does."""
         names = self.program.find(cst.Name, owner)
-        return [self.program.parent(n) for n in names if n.value in ("forward", "__call__")]
+        return [self.program.parent(name) for name in names if name.value in _DECIDE_THE_CALL]
 
     def _check_stock(self, made: Node) -> bool:
         if isinstance(made, cst.Subscript) and is_slice(made):

@@ -1,14 +1,14 @@
 """Stand plain Python in for IPython's magics and shell escapes, line for line."""
 
-import ast
+import io
 import re
-import warnings
+import tokenize
 from collections.abc import Sequence
 
 #: Cell magics whose body is Python that runs in the notebook's own namespace.
 _PYTHON_BODY = re.compile(r"\s*%%(time|timeit|capture|prun|debug)\b")
-_COMMANDS = r"(?:cat|cd|conda|cp|ls|mkdir|mv|pip|pwd|rm|run)\s"
-_MAGIC = re.compile(rf"(\s*)(?:([\w.,\s]+=\s*)[%!]|[%!?]|{_COMMANDS}|\S+\?\s*$)")
+_COMMANDS = r"(?:cat|cd|conda|cp|ls|mkdir|mv|pip|rm|run) +(?!(?:and|if|in|is|or)\b)[\w~/$.\"']"
+_MAGIC = re.compile(rf"(\s*)(?:([\w.,\s]+=\s*)[%!]|[%!?]|{_COMMANDS}|[\w.*]+\?+\s*$)")
 _RUNS_CODE = re.compile(
     r"\s*(?:[\w.,\s]+=\s*)?%+(?:time|timeit|prun|debug|memit|lprun|store)\b(.*)"
 )
@@ -18,34 +18,32 @@ _OLD_PIPE = re.compile(
 )
 
 
-def syntax_error(code: str) -> SyntaxError | None:
-    """Parse with Python's own parser, which is many times faster than LibCST."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            ast.parse(code)
-        except SyntaxError as error:
-            return error
-    return None
-
-
 def mask_magics(source: Sequence[str]) -> list[str]:
     """Return a cell's lines as Python, each with a line end."""
     code = [line if line.endswith(("\n", "\r")) else f"{line}\n" for line in source]
     first = next((line for line in code if line.strip()), "")
     if first.lstrip().startswith("%%") and not _PYTHON_BODY.match(first):
         return ["\n"] * len(code)
-    # The parser tells a magic from a line that starts with `%` in a string or a long expression.
-    while error := syntax_error("".join(code)):
-        index = (error.lineno or 0) - 1
-        magic = _MAGIC.match(code[index]) if 0 <= index < len(code) else None
-        if magic is None:
-            break
-        code[index] = f"{magic[1]}{magic[2] or ''}...\n"
-        while source[index].rstrip().endswith("\\") and index + 1 < len(code):
-            index += 1
+    continued = False
+    for index, line in enumerate(source):
+        magic = _MAGIC.match(line)
+        if continued:
             code[index] = "\n"
+        elif magic and _is_complete(code[:index]):
+            code[index] = f"{magic[1]}{magic[2] or ''}...\n"
+        else:
+            continue
+        continued = line.rstrip().endswith("\\")
     return code
+
+
+def _is_complete(lines: Sequence[str]) -> bool:
+    """Whether a new statement starts next, and not more of a string or a long expression."""
+    try:
+        list(tokenize.generate_tokens(io.StringIO("".join(lines), newline=None).readline))
+    except (tokenize.TokenError, SyntaxError):
+        return False
+    return True
 
 
 def hidden_names(source: Sequence[str], code: Sequence[str]) -> set[str]:

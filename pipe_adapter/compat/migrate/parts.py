@@ -45,6 +45,11 @@ def _field(node: Node) -> str | None:
     return None
 
 
+def _is_owner(node: Node, parent: Node) -> bool:
+    """Whether ``parent`` is ``node[...]`` or ``node.name``."""
+    return isinstance(parent, cst.Subscript | cst.Attribute) and parent.value is node
+
+
 def _without_name(item: Node) -> Node:
     """``OrderedDict`` takes pairs of a name and a layer."""
     match item:
@@ -168,24 +173,46 @@ class Parts:
         """What is put into a container after it is made."""
         single: list[Node] = []
         merged: list[Node] = []
-        for use in self._mentions(container):
+        mentions = self._mentions(container)
+        # What goes into a nested container, as in `stages[0].append(layer)`, counts for this one.
+        for use in self._with_inner(mentions):
             parent, call = self.program.parent(use), self.flow.method_call(use)
             if call and method_name(call) in _ADD_ONE:
                 single += [arg.value for arg in call.args[-1:]]
             elif call and method_name(call) in _ADD_MANY:
                 merged += [arg.value for arg in call.args]
-            elif isinstance(parent, cst.Subscript | cst.Attribute):
-                single += filter(None, [self._assigned(parent)])
-            elif isinstance(parent, cst.AugAssign) and parent.target is use:
+            elif isinstance(parent, cst.AugAssign) and parent.target is use and use in mentions:
                 merged.append(parent.value)
-            elif isinstance(parent, cst.Arg) and not parent.star:
-                taker = self.program.parent(parent)
-                adds_it = method_name(taker) in (*_ADD_ONE, *_ADD_MANY)
-                if not adds_it and self.callee(taker) not in _ADD_NOTHING:
-                    raise Unknown(taker)
-            elif isinstance(parent, cst.Assign) and not _field(parent.targets[0].target):
-                raise Unknown(parent)
+            elif isinstance(parent, cst.Subscript) or (use in mentions and _is_owner(use, parent)):
+                single += filter(None, [self._assigned(parent)])
+        for use in mentions:
+            self._check_stays_here(use)
         return single, merged
+
+    def _check_stays_here(self, use: Node) -> None:
+        """A container that is handed on, or stored, may be added to out of sight."""
+        parent = self.program.parent(use)
+        if isinstance(parent, cst.Arg) and not parent.star:
+            taker = self.program.parent(parent)
+            adds_it = method_name(taker) in (*_ADD_ONE, *_ADD_MANY)
+            if not adds_it and self.callee(taker) not in _ADD_NOTHING:
+                raise Unknown(taker)
+        elif isinstance(parent, cst.Assign) and not _field(parent.targets[0].target):
+            raise Unknown(parent)
+
+    def _with_inner(self, mentions: list[Node]) -> list[Node]:
+        """Add the uses of whatever is taken out of a container, at any depth."""
+        uses = list(mentions)
+        for use in uses:
+            parent = self.program.parent(use)
+            taken: Sequence[Node] = []
+            if _is_owner(use, parent):
+                taken = [parent]
+            elif isinstance(parent, cst.For | cst.CompFor) and parent.iter is use:
+                taken = self.program.readers(parent.target)
+            for item in taken:
+                uses += [other for other in self.flow.uses(item) if other not in uses]
+        return uses
 
     def _mentions(self, container: Node) -> list[Node]:
         """The uses of a container, among them those through ``self.name`` and after ``+=``."""

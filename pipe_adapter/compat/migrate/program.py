@@ -1,9 +1,12 @@
 """One parsed file: its tree, its positions, and what each name may be bound to."""
 
+import ast
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -42,6 +45,14 @@ def parse(text: str) -> cst.Module:
         raise Unreadable("it does not parse as Python 3. Mend the syntax.", line) from None
     except cst.CSTValidationError as error:
         raise Unreadable(f"it does not parse as Python 3: {error} Mend the syntax.") from None
+
+
+def quick_parse(text: str) -> ast.Module | None:
+    """Parse with Python's own parser, which is many times faster than LibCST."""
+    with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError):
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+    return None
 
 
 def walk(node: Node) -> Iterator[Node]:

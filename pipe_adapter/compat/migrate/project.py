@@ -7,14 +7,13 @@ too many importers, which errs on the safe side.
 import ast
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from pipe_adapter.compat.migrate.discover import is_source, load, sources_in
-from pipe_adapter.compat.migrate.program import Outside
+from pipe_adapter.compat.migrate.program import Outside, quick_parse
 from pipe_adapter.compat.migrate.report import Unreadable
 from pipe_adapter.compat.migrate.rewrite import joined
 
@@ -52,10 +51,8 @@ class _File:
 
     @cached_property
     def nodes(self) -> list[ast.AST] | None:
-        with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError):
-            warnings.simplefilter("ignore")
-            return list(ast.walk(ast.parse(self.text)))
-        return None
+        tree = quick_parse(self.text)
+        return list(ast.walk(tree)) if tree else None
 
     @cached_property
     def imports(self) -> list[tuple[str, str]]:

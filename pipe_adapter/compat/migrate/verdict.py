@@ -4,6 +4,7 @@ It can only if every use of the class, of each pipe, and of each result is of a 
 to be the same in both. The first use of any other kind is the reason for keeping the dialect.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -11,8 +12,10 @@ import libcst as cst
 
 from pipe_adapter.compat.migrate.flow import Flow, match_arguments, method_name
 from pipe_adapter.compat.migrate.layers import Layers
-from pipe_adapter.compat.migrate.program import Node
+from pipe_adapter.compat.migrate.program import Node, walk
 from pipe_adapter.compat.migrate.references import Reference
+from pipe_adapter.compat.migrate.staging import Staging
+from pipe_adapter.compat.migrate.torch_facts import TENSOR_LAYERS
 from pipe_adapter.compat.names import Served
 
 TORCH_PIPE = "TorchPipe"
@@ -29,12 +32,18 @@ _NEED_A_DIALECT = (
     *("is_checkpointing", "is_recomputing"),
 )
 _REFLECTION = ("eval", "exec", "globals", "locals")
-_HOOKS = ("register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook")
+_HOOK = re.compile(r"register_(full_)?(forward|backward)_(pre_)?hook")
+#: What the native Pipe has and an ``nn.Sequential`` lacks. A layer cannot go by these names.
+NATIVE_ATTRIBUTES = (
+    *("balance", "batch_dim", "checkpoint", "chunks", "deferred_batch_norm", "devices"),
+    *("partitions", "trace", "train_step"),
+)
 _SAME_ATTRIBUTES = (
-    *("buffers", "load_state_dict", "parameters", "training", "zero_grad"),
+    *("buffers", "load_state_dict", "parameters", "zero_grad"),
     *("balance", "checkpoint", "chunks", "devices"),
 )
 _SHOW_KEYS = ("state_dict", "named_buffers", "named_children", "named_modules", "named_parameters")
+_ARITHMETIC = (cst.BinaryOperation, cst.Float, cst.List, cst.ListComp, cst.Tuple)
 _SEQUENCE_FUNCTIONS = ("enumerate", "iter", "len", "list", "tuple")
 
 
@@ -92,9 +101,32 @@ class Judge:
         for name in self.program.reads():
             if name.value in _REFLECTION and not self.program.bindings(name):
                 self._doubt(name, "{} hides what the code does with the pipe")
-        for call in self.program.find(cst.Call):
-            if self._is_torch and method_name(call) in _HOOKS:
-                self._doubt(call.func, "{} may meet a nested Sequential, which torch's Pipe opened")
+        for attribute in self.program.find(cst.Attribute):
+            self._check_patch(attribute)
+        for node in (*self.program.find(cst.SimpleString), *self.program.find(cst.Arg)):
+            if self._layer_name(node) in NATIVE_ATTRIBUTES:
+                self._doubt(node, "{} may name a layer, and the native Pipe needs that name")
+
+    def _check_patch(self, attribute: cst.Attribute) -> None:
+        """The old Pipes skipped a Sequential's hooks, and torch's those of nested ones too."""
+        name, parts = attribute.attr.value, self._layers.parts
+        assigned = isinstance(self.program.parent(attribute), cst.AssignTarget)
+        if (name == "forward" and assigned) or _HOOK.fullmatch(name):
+            kinds = set(map(parts.callee, parts.made_at(attribute.value)))
+            if self._is_torch or not kinds <= TENSOR_LAYERS:
+                self._doubt(attribute, "{} may change a Sequential, which the old Pipe ignored")
+
+    def _layer_name(self, node: Node) -> str | None:
+        call = self.program.enclosing(node, cst.Call)
+        names_layers = call and (
+            method_name(call) == "add_module" or self.flow.callee(call) == "collections.OrderedDict"
+        )
+        match node:
+            case cst.Arg(keyword=cst.Name(name)) if names_layers:
+                return name
+            case cst.SimpleString() if names_layers:
+                return node.raw_value
+        return None
 
     def _check_class(self, built: Sequence[cst.Call]) -> None:
         for node, targets in self._references:
@@ -130,6 +162,27 @@ class Judge:
             self._doubt(layer, "{} may give a tuple, which torch's Pipe unpacks for the next layer")
         if origin := self._layers.own_forward(module):
             self._doubt(origin, "{} may have a forward of its own, which the native Pipe refuses")
+        if self._is_torch:
+            self._check_stages(module)
+        else:
+            self._check_balance(args["balance"].value)
+
+    def _check_stages(self, module: Node) -> None:
+        staging = Staging(self._layers)
+        if call := staging.random_source(module):
+            self._doubt(call, "{} may draw random numbers, and other stages would draw others")
+        if layer := staging.stray_layer(module):
+            self._doubt(layer, "{} may have no parameters, and torch's Pipe ran those on the CPU")
+
+    def _check_balance(self, balance: Node) -> None:
+        queue = [balance]
+        for node in queue:
+            for part in walk(node):
+                if isinstance(part, cst.Float | cst.Divide):
+                    self._doubt(balance, "{} may hold floats, which the native Pipe refuses")
+                if self.program.bindings(part):
+                    origins = [o for o in self.flow.origins(part) if isinstance(o, _ARITHMETIC)]
+                    queue += [origin for origin in origins if origin not in queue]
 
     def _pipe_uses(self, pipe: cst.Call) -> list[Node]:
         """The uses of a pipe, and of what ``pipe.apply(...)`` returns, which is the pipe."""
@@ -147,6 +200,9 @@ class Judge:
         if call := self.flow.call_of(use) or forward:
             if len(call.args) != 1 or call.args[0].star or call.args[0].keyword:
                 self._doubt(call, "{} does not pass one plain input, and others split differently")
+            inputs = self.flow.origins(call.args[0].value)
+            if any(isinstance(value, cst.Tuple | cst.List) for value in inputs):
+                self._doubt(call, "{} passes several tensors, whose lengths may differ")
             return call
         if attribute := self.flow.attribute_of(use):
             self._check_attribute(attribute)
@@ -165,7 +221,7 @@ class Judge:
             self._doubt(attribute, "{} is assigned to")
         if name == "partitions" and not self._is_torch and self._is_sequence_use(attribute):
             return
-        if name not in (*_SAME_ATTRIBUTES, "apply"):
+        if name not in (*_SAME_ATTRIBUTES, "apply") or (name == "devices" and self._is_torch):
             self._doubt(attribute, "{} may differ on the native Pipe")
 
     def _is_sequence_use(self, use: Node) -> bool:
