@@ -10,18 +10,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipe_adapter.compat.balance import balance_by_size as balance_by_size
     from pipe_adapter.compat.balance import balance_by_time as balance_by_time
+    from pipe_adapter.compat.balance import torch_balance_by_size as torch_balance_by_size
+    from pipe_adapter.compat.balance import torch_balance_by_time as torch_balance_by_time
     from pipe_adapter.compat.batchnorm import DeferredBatchNorm as DeferredBatchNorm
     from pipe_adapter.compat.dialect import BalanceError as BalanceError
     from pipe_adapter.compat.dialect import verify_module as verify_module
     from pipe_adapter.compat.fairscale_pipe import FairscalePipe as FairscalePipe
     from pipe_adapter.compat.gpipe import GPipe as GPipe
     from pipe_adapter.compat.recompute import checkpoint as checkpoint
-    from pipe_adapter.compat.recompute import is_checkpointing as is_checkpointing
-    from pipe_adapter.compat.recompute import is_recomputing as is_recomputing
-    from pipe_adapter.compat.torch_pipe import PipeSequential as PipeSequential
+    from pipe_adapter.compat.recompute import torch_checkpoint as torch_checkpoint
+    from pipe_adapter.compat.torch_layers import PipeSequential as PipeSequential
+    from pipe_adapter.compat.torch_layers import WithDevice as WithDevice
+    from pipe_adapter.compat.torch_layers import partition_model as partition_model
     from pipe_adapter.compat.torch_pipe import TorchPipe as TorchPipe
-    from pipe_adapter.compat.torch_pipe import WithDevice as WithDevice
     from pipe_adapter.core.skip import Skippable as Skippable
+    from pipe_adapter.core.task import is_checkpointing as is_checkpointing
+    from pipe_adapter.core.task import is_recomputing as is_recomputing
 
 # Names load on first use: the import hook lives in this package, and must not import torch.
 _HOMES = {
@@ -29,15 +33,19 @@ _HOMES = {
     "DeferredBatchNorm": "compat.batchnorm",
     "FairscalePipe": "compat.fairscale_pipe",
     "GPipe": "compat.gpipe",
-    "PipeSequential": "compat.torch_pipe",
+    "PipeSequential": "compat.torch_layers",
     "Skippable": "core.skip",
     "TorchPipe": "compat.torch_pipe",
-    "WithDevice": "compat.torch_pipe",
+    "WithDevice": "compat.torch_layers",
     "balance_by_size": "compat.balance",
     "balance_by_time": "compat.balance",
     "checkpoint": "compat.recompute",
-    "is_checkpointing": "compat.recompute",
-    "is_recomputing": "compat.recompute",
+    "is_checkpointing": "core.task",
+    "is_recomputing": "core.task",
+    "partition_model": "compat.torch_layers",
+    "torch_balance_by_size": "compat.balance",
+    "torch_balance_by_time": "compat.balance",
+    "torch_checkpoint": "compat.recompute",
     "verify_module": "compat.dialect",
 }
 __all__ = [*_HOMES]

@@ -51,6 +51,11 @@ def _compat(*names: str) -> Names:
     return _served("pipe_adapter.compat", *names)
 
 
+def _unpacking(*names: str) -> Names:
+    """torch's versions of these unpack a tuple into arguments."""
+    return {name: Served("pipe_adapter.compat", f"torch_{name}") for name in names}
+
+
 def _refused(*names: str) -> Names:
     return dict.fromkeys(names, _MANY_PROCESSES)
 
@@ -105,10 +110,12 @@ def _torch(root: str) -> dict[str, Names]:
         root: {},
         sync: pipe | _NO_CHUNK | _PHASES,
         f"{sync}.pipe": pipe | _CHECKS | _compat("PipeSequential"),
-        f"{sync}._balance": _BALANCE,
         f"{sync}.microbatch": _NO_CHUNK,
-        f"{sync}.utils": _served("pipe_adapter", "partition_model"),
+        f"{sync}.utils": _compat("partition_model"),
         **_shared(sync),
+        f"{sync}.balance": _unpacking(*_BALANCE),
+        f"{sync}._balance": _unpacking(*_BALANCE),
+        f"{sync}.checkpoint": _PHASES | _unpacking("checkpoint"),
     }
 
 
