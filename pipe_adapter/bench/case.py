@@ -36,10 +36,13 @@ class Case:
         return self.model != MASK
 
     @property
+    def microbatch_rows(self) -> int:
+        return -(-self.batch // self.chunks)
+
+    @property
     def microbatches(self) -> int:
         """How many pieces ``Tensor.chunk`` makes of the batch, which may be fewer than asked."""
-        rows = -(-self.batch // self.chunks)
-        return -(-self.batch // rows)
+        return -(-self.batch // self.microbatch_rows)
 
     def settings(self) -> dict[str, Any]:
         """The settings that give this case again."""

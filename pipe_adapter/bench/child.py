@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import traceback
-from functools import cached_property, partial
+from functools import cached_property
 from multiprocessing.connection import Connection
 
 import torch
@@ -23,12 +23,14 @@ class Failed(Exception):
 
 class Requests:
     def __init__(self, rival: Rival, trial: Trial) -> None:
-        self._setup = partial(rival.setup, trial)
+        self._setup = rival.setup
+        self._trial = trial
         self._case = trial.case
 
     @cached_property
     def _job(self) -> Job:
-        return self._setup()
+        _age_the_allocator()
+        return self._setup(self._trial)
 
     def values(self) -> dict[str, Tensor]:
         """One step's loss and gradients, as far as this process has them."""
@@ -49,12 +51,21 @@ class Requests:
         return elapsed
 
     def memory(self) -> Memory:
-        return measure_memory(self._setup, self._case.devices, self._case.warmup)
+        return measure_memory(self._setup, self._trial)
 
     def _clock(self) -> float:
         for gpu in gpus_among(self._case.devices):
             torch.cuda.synchronize(gpu)
         return time.perf_counter()
+
+
+def _age_the_allocator() -> None:
+    """Free one large block, as any long run soon has, so that glibc keeps freed memory for reuse.
+
+    Until then it gives memory back or not by the luck of the heap's layout, and an unlucky
+    rival pays for page faults in every step. glibc adapts only to blocks below 32 MiB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def _wait_until_idle(pause: float = 0.005, tries: int = 60) -> None:

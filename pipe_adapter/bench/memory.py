@@ -7,12 +7,12 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from pipe_adapter.bench.case import Job
+from pipe_adapter.bench.case import Job, Trial
 from pipe_adapter.bench.rivals import Unavailable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -94,9 +94,12 @@ def gpus_among(devices: Sequence[str]) -> list[str]:
     return sorted({device for device in devices if device.startswith("cuda")})
 
 
-def _rehearse(setup: Callable[[], Job]) -> None:
+def _rehearse(setup: Callable[[Trial], Job], trial: Trial) -> None:
     """First steps import modules and page code in. Have that done, and leave nothing else."""
-    job = setup()
+    case = trial.case
+    chunks = min(case.microbatches, max(2, len(case.balance)))  # A few run the same code as all.
+    short = replace(case, chunks=chunks, batch=chunks * case.microbatch_rows)
+    job = setup(replace(trial, case=short))
     job.step()
     job.step()  # Adding to gradients is other code than making them.
     # A worker thread holds its last task, and so the layers, until it ends. That takes a moment,
@@ -114,16 +117,16 @@ def _rehearse(setup: Callable[[], Job]) -> None:
             return
 
 
-def measure_memory(setup: Callable[[], Job], devices: Sequence[str], warmup: int) -> Memory:
+def measure_memory(setup: Callable[[Trial], Job], trial: Trial) -> Memory:
     """Call this in a new process: it slows the allocator down for good."""
-    gpus = gpus_among(devices)
+    gpus = gpus_among(trial.case.devices)
     gc.freeze()  # Each collection would walk all of torch's objects.
     meter = CudaMeter(gpus) if gpus else CpuMeter()
-    _rehearse(setup)
+    _rehearse(setup, trial)
     floor = meter.restart()
 
-    job = setup()
-    for _ in range(warmup):
+    job = setup(trial)
+    for _ in range(trial.case.warmup):
         job.model.zero_grad(set_to_none=True)
         job.step()
     job.model.zero_grad(set_to_none=True)

@@ -20,6 +20,7 @@ from pipe_adapter.bench.case import Case, Trial
 from pipe_adapter.bench.child import Failed
 from pipe_adapter.bench.memory import Memory
 from pipe_adapter.bench.rivals import find_rival
+from pipe_adapter.core.torch_compat import LATE_IMPORTS
 
 
 def _context() -> Any:
@@ -27,8 +28,7 @@ def _context() -> Any:
         return multiprocessing.get_context("spawn")
     # The server imports torch once and computes nothing, so each fork is quick and clean.
     context = multiprocessing.get_context("forkserver")
-    # torch loads the second in the first backward that is given a gradient, which takes a second.
-    context.set_forkserver_preload([child.__name__, "torch.fx.experimental.symbolic_shapes"])
+    context.set_forkserver_preload([child.__name__, *LATE_IMPORTS])
     return context
 
 
