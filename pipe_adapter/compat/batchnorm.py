@@ -79,13 +79,23 @@ class DeferredBatchNorm(BatchNorm):
     @classmethod
     def convert_deferred_batch_norm(cls, module: Any, chunks: int = 1) -> Any:
         """Replace each batch norm in ``module`` with one of these that shares its tensors."""
+        for name, layer in module.named_modules():
+            if isinstance(layer, BatchNorm) and nn.parameter.is_lazy(layer.running_mean):
+                raise ValueError(
+                    f"Layer {name} ({type(layer).__name__}) has no size yet, so it cannot be "
+                    "deferred.\nRun the model once before you build the pipe."
+                )
+        return cls._convert(module, chunks)
+
+    @classmethod
+    def _convert(cls, module: nn.Module, chunks: int) -> nn.Module:
         if isinstance(module, DeferredBatchNorm) and module.chunks == chunks:
             return module
         converted = module
         if isinstance(module, BatchNorm) and module.track_running_stats:
             converted = cls._like(module, chunks)
         for name, child in module.named_children():
-            new = cls.convert_deferred_batch_norm(child, chunks)
+            new = cls._convert(child, chunks)
             if getattr(converted, name, None) is not new:
                 converted.add_module(name, new)
         return converted
@@ -93,11 +103,6 @@ class DeferredBatchNorm(BatchNorm):
     @classmethod
     def _like(cls, layer: Any, chunks: int) -> "DeferredBatchNorm":
         kind = type(layer)
-        if nn.parameter.is_lazy(layer.running_mean):
-            raise ValueError(
-                f"{kind.__name__} has no size yet, so it cannot be deferred.\n"
-                "Run the model once before you build the pipe."
-            )
         if not kind.forward.__module__.startswith(("torch.", __name__)):
             warn(
                 f"{kind.__name__} has a forward of its own, which deferred_batch_norm drops, as "

@@ -110,6 +110,12 @@ def test_children_get_the_shims():
     assert run("job.py").stdout.splitlines() == [SHIM] * 4
 
 
+def test_pytest_gets_the_shims():
+    write("test_old.py", f"def test_served():\n    {SERVED}")
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert SHIM in run("pytest", "-s", "test_old.py", env=environment).stdout
+
+
 def test_torchrun_workers_get_the_shims():
     if not shutil.which("torchrun", path=os.path.dirname(sys.executable)):
         pytest.skip("this build of torch has no torchrun command")
