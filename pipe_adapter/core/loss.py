@@ -23,12 +23,19 @@ def loss_shares(
     loss_fn: LossFn, loss_weight: LossWeight | None, targets: Sequence[Any], rows: Sequence[int]
 ) -> list[float]:
     """The factor for each micro-batch's loss. One of 0 must be left out, as it may be NaN."""
+    return shares_and_weight(loss_fn, loss_weight, targets, rows)[0]
+
+
+def shares_and_weight(
+    loss_fn: LossFn, loss_weight: LossWeight | None, targets: Sequence[Any], rows: Sequence[int]
+) -> tuple[list[float], float | None]:
+    """Also what the whole batch counts for beside others; None if the loss is a sum."""
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (output, target), but it is {loss_fn!r}.")
     settings = _torch_settings(loss_fn)
     reduction = (settings or {}).get("reduction", "mean")
     if reduction == "sum" and loss_weight is None:
-        return [1.0] * len(targets)
+        return [1.0] * len(targets), None
     if reduction not in ("mean", "batchmean"):
         raise ValueError(
             f"train_step cannot combine losses with reduction={reduction!r}"
@@ -36,14 +43,16 @@ def loss_shares(
             "Use reduction='mean', or reduction='sum' with no loss_weight."
         )
     if loss_weight is not None:
-        return _normalised([_checked(loss_weight(target)) for target in targets])
+        weights = [_checked(loss_weight(target)) for target in targets]
+        return _normalised(weights), math.fsum(weights)
+    by_rows = _normalised(rows if any(rows) else [1] * len(rows))
     if settings is None:
         _warn_if_padded(targets, rows)
     elif settings["over_classes"] and all(map(_holds_classes, targets)):
         weights = [_class_weight(target, settings) for target in targets]
-        if any(weights):  # Otherwise every micro-batch gives NaN, as the whole batch does.
-            return _normalised(weights)
-    return _normalised(rows if any(rows) else [1] * len(rows))
+        # With no weight at all, every micro-batch gives NaN, as the whole batch does.
+        return _normalised(weights) if any(weights) else by_rows, math.fsum(weights)
+    return by_rows, sum(rows)
 
 
 def scalar_loss(loss: Any) -> Tensor:
