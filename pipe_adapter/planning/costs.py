@@ -41,6 +41,19 @@ class Given(NamedTuple):
     size: int
     needs_gradient: bool
     kept: bool
+    stashed: bool
+
+
+class BackwardPeak(NamedTuple):
+    """The most that is alive at once in a layer's backward, apart from its inputs."""
+
+    whole: int
+    bare: int
+    """Also apart from its outputs and their gradients, which a stage may hold for longer."""
+
+    def given(self, held: int) -> int:
+        """The peak if ``held`` bytes of those stay alive throughout."""
+        return max(self.whole, self.bare + held)
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,11 @@ class LayerCost:
     """Made in forward and shared by all micro-batches, such as autocast's copies of weights."""
     forward_peak: int
     """The most that is alive at once in forward, apart from the inputs."""
-    backward_peak: int
-    """The same in backward, if the parameters have gradients to add to."""
-    first_backward_peak: int
-    """The same with the parameters' new gradients, as in a step's first backward."""
+    backward: BackwardPeak
+    """If the parameters have gradients to add to."""
+    first_backward: BackwardPeak
+    """With the parameters' new gradients, as in a step's first backward."""
+    saves_anything: bool
     writes_input: bool
     scripted: bool
     flops: int
@@ -77,7 +91,7 @@ class LayerCost:
     @property
     def temporaries(self) -> int:
         """The most that it needs at once beyond its inputs and what it keeps."""
-        return max(self.forward_peak, self.backward_peak) - self._saved_own
+        return max(self.forward_peak, self.backward.whole) - self._saved_own
 
     @property
     def _saved_own(self) -> int:

@@ -46,6 +46,8 @@ class Ledger(torch_compat.DispatchMode):
             for tensor in tree.tensors(output):
                 if _key(tensor) not in self._known:
                     self._meet(tensor, (args, kwargs))
+            if scratch := _workspace(func, args, output):
+                self.events += [Event("made", scratch), Event("freed", scratch)]
         return output
 
     def block(self, tensor: Tensor) -> Block:
@@ -87,6 +89,16 @@ class _Save:
         self._ledger.saves[self._block] -= 1
         if not self._ledger.saves[self._block]:
             self._ledger.events.append(Event("released", self._block))
+
+
+def _workspace(func: Any, args: Any, output: Any) -> Block | None:
+    """A convolution copies its operands to another layout, out of the dispatcher's sight."""
+    if func is torch.ops.aten.convolution.default:
+        return Block(max(size_of(args[0]) + size_of(args[1]), size_of(output)))
+    if func is torch.ops.aten.convolution_backward.default:
+        gradient, image, weight = map(size_of, args[:3])
+        return Block(max(gradient + image, weight))
+    return None
 
 
 def peak(

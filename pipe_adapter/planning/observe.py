@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pipe_adapter.core import tree
 from pipe_adapter.core.torch_compat import version
-from pipe_adapter.planning.costs import Given, Holding, LayerCost, Taken
-from pipe_adapter.planning.ledger import Block, Ledger, peak, size_of
+from pipe_adapter.planning.costs import BackwardPeak, Given, Holding, LayerCost, Taken
+from pipe_adapter.planning.ledger import Block, Event, Ledger, peak, size_of
 from pipe_adapter.planning.trial import Trial
 
 Origin = tuple[int, int]
@@ -42,16 +42,24 @@ def observe(
     cache = (made & ledger.alive).difference(given)
     inner = made.difference(given) - cache
     kept = inner | (saved & made)
-    ends = ("freed", "released")  # The trial holds the outputs for longer than a pipe does.
+    # Backward begins by making a gradient for the root, and one for each output.
+    seeds = [block for kind, block in backward if kind == "made"]
+    edge = {*given, *seeds[: 1 + sum(output.requires_grad for output in outputs)]}
+
+    def backward_peak(events: list[Event]) -> BackwardPeak:
+        ends = ("freed", "released")  # The trial holds the outputs for longer than a pipe does.
+        return BackwardPeak(peak(events, ends, kept, cache), peak(events, ends, kept, cache | edge))
+
     cost = LayerCost(
         holdings=holdings,
         takes=_takes(inputs, taken, origins, saved),
-        gives=_gives(outputs, given, taken, saved),
+        gives=_gives(results, given, taken, saved),
         inner=sum(block.size for block in inner),
         cache=sum(block.size for block in cache),
         forward_peak=peak(forward, ["freed"], (), cache),
-        backward_peak=peak((e for e in backward if e.kind != "gradient"), ends, kept, cache),
-        first_backward_peak=peak(backward, ends, kept, cache),
+        backward=backward_peak([event for event in backward if event.kind != "gradient"]),
+        first_backward=backward_peak(backward),
+        saves_anything=bool(saved),
         writes_input=versions != list(map(version, inputs)),
         scripted=any(isinstance(m, torch.jit.ScriptModule) for m in trial.layer.modules()),
         flops=ledger.flops,
@@ -71,10 +79,10 @@ def _takes(
 
 
 def _gives(
-    outputs: list[Tensor], blocks: list[Block], taken: list[Block], saved: set[Block]
+    results: Any, blocks: list[Block], taken: list[Block], saved: set[Block]
 ) -> tuple[Given, ...]:
-    storages = taken + blocks
+    storages, stashed = taken + blocks, set(map(id, tree.tensors(results[1])))
     return tuple(
-        Given(storages.index(block), block.size, size_of(t), t.requires_grad, block in saved)
-        for t, block in zip(outputs, blocks, strict=True)
+        Given(storages.index(b), b.size, size_of(t), t.requires_grad, b in saved, id(t) in stashed)
+        for t, b in zip(tree.tensors(results), blocks, strict=True)
     )

@@ -6,7 +6,7 @@ from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 from pipe_adapter.planning.costs import LayerCost
-from pipe_adapter.planning.memory import Memory, StageModel, Training
+from pipe_adapter.planning.memory import Memory, Position, StageModel, Training
 from pipe_adapter.planning.recomputation import choose
 from pipe_adapter.planning.search import Search
 from pipe_adapter.planning.solver import partition
@@ -35,23 +35,29 @@ class Problem:
         self._outcomes: dict[Hashable, Outcome] = {}
 
         *layers, loss = costs
+        self._skips = [
+            (index - taken.age, index, taken.size)
+            for index, cost in enumerate(layers)
+            for taken in cost.takes
+            if taken.age > 1 and taken.needs_gradient and training.schedule == "1f1b"
+        ]
         self._times = [cost.time for cost in layers]
         self._times[-1] += loss.time
         self._time_sums = list(accumulate(self._times, initial=0))
         least = [_least_memory(cost, training) for cost in layers]
         self._least_sums = [list(accumulate(kind, initial=0)) for kind in zip(*least, strict=True)]
 
+    def stage(self, depth: int, start: int, stop: int) -> StageModel:
+        position = self._position(depth, start, stop)
+        return StageModel(self.costs[start : stop + position.last], self.training, position)
+
     def outcome(self, depth: int, start: int, stop: int, limit: float) -> Outcome:
         """Layers ``start:stop`` with the recomputation that fits, or else that comes nearest."""
-        last = stop == self.layers
-        in_flight = self.training.in_flight(depth)
-        key = (self._kinds[start:stop], start == 0, last, in_flight, limit)
+        key = (self._kinds[start:stop], self._position(depth, start, stop), limit)
         if key not in self._outcomes:
-            costs = self.costs[start : stop + last]
-            batch = 0 if start else self._batch
-            stage = StageModel(costs, self.training, in_flight, batch, last)
-            recomputed, memory = choose(stage, self.costs[start:stop], limit)
-            time = sum(c.time for c in costs) + sum(costs[i].forward_time for i in recomputed)
+            costs, stage = self.costs[start:stop], self.stage(depth, start, stop)
+            recomputed, memory = choose(stage, costs, limit)
+            time = self._time(start, stop) + sum(costs[i].forward_time for i in recomputed)
             self._outcomes[key] = Outcome(time, recomputed, memory, stage.parameter_count)
         return self._outcomes[key]
 
@@ -93,6 +99,18 @@ class Problem:
             stops = starts
         return depth if starts else None
 
+    def _position(self, depth: int, start: int, stop: int) -> Position:
+        chunks, lingering = self.training.chunks, 0
+        for maker, taker, size in self._skips:
+            if maker < start <= taker < stop:
+                # A skipped value and its gradient stay until the stage that stashed it gets to
+                # that backward. The earlier cuts are not known here, so guess that they are even.
+                between = self._time(maker + 1, start) * depth // self._time(start, self.layers)
+                hops = min(start - maker, 1 + between)
+                lingering += 2 * size * min(hops // 2, chunks - 1)
+        batch = 0 if start else self._batch
+        return Position(min(depth, chunks), stop == self.layers, batch, lingering)
+
     def _fits(self, depth: int, start: int, stop: int, limit: float) -> bool:
         return self.outcome(depth, start, stop, limit).memory.peak <= limit
 
@@ -106,7 +124,7 @@ class Problem:
         def floor(stage: int, start: int, stop: int) -> float:
             if self._memory_floor(stages - stage, start, stop) > limits[stage]:
                 return math.inf
-            return self._time_sums[stop] - self._time_sums[start]
+            return self._time(start, stop)
 
         search = Search(self.layers, stages, cost, floor)
         return search.shortest_step(self.training.chunks, self._time_sums[-1])
@@ -123,6 +141,9 @@ class Problem:
             return self._memory_floor(stages - stage, start, stop) + handicaps[stage]
 
         return Search(self.layers, stages, cost, floor).least_maximum()
+
+    def _time(self, start: int, stop: int) -> int:
+        return self._time_sums[stop] - self._time_sums[start]
 
     def _memory_floor(self, depth: int, start: int, stop: int) -> int:
         fixed, gradients, held = (sums[stop] - sums[start] for sums in self._least_sums)

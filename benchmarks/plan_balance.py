@@ -1,0 +1,49 @@
+"""Time a training step of distilgpt2 for every two-stage split, beside the planned and even ones.
+
+    python benchmarks/plan_balance.py
+
+The stages are two CPU workers. Each round times every split once, so that a slow moment of the
+machine falls on all of them, and a split's figure is its best round.
+"""
+
+import argparse
+import time
+
+import torch
+from plan_memory import cross_entropy, distilgpt2
+
+from pipe_adapter import Pipe, plan
+from pipe_adapter.core.balance import even_balance
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    model, _, _ = distilgpt2()
+    tokens = torch.randint(50257, (args.rows, args.length))
+    planned = plan(model, tokens, stages=2)
+    print(planned, flush=True)
+
+    layers = len(model)
+    options = {"chunks": planned.chunks, "checkpoint": planned.checkpoint}
+    best = dict.fromkeys(range(1, layers), float("inf"))
+    for _ in range(args.rounds):
+        for first in best:
+            pipe = Pipe(model, [first, layers - first], devices=["cpu:0", "cpu:1"], **options)
+            pipe.zero_grad()
+            start = time.perf_counter()
+            pipe.train_step(tokens, target=tokens, loss_fn=cross_entropy)
+            best[first] = min(best[first], time.perf_counter() - start)
+
+    for first, seconds in best.items():
+        balance = [first, layers - first]
+        notes = ["planned"] * (balance == planned.balance)
+        notes += ["even"] * (sorted(balance) == sorted(even_balance(layers, 2)))
+        print(f"{balance}  {seconds:.2f} s  {seconds / min(best.values()):.2f} x best", *notes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""``pipe-adapter plan``: build a model on the meta device, and print its plan."""
+
+import argparse
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter.cli.main import CommandError
+from pipe_adapter.core.balance import parse_balance
+from pipe_adapter.core.devices import parse_devices
+from pipe_adapter.core.files import replacing
+from pipe_adapter.core.microbatch import Chunk
+from pipe_adapter.planning import Plan, report
+from pipe_adapter.planning.memory import OPTIMIZERS
+from pipe_adapter.planning.planner import SCHEDULES, Planner, check_torch
+from pipe_adapter.planning.survey import LayerError, Survey
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="MODULE:NAME or FILE.py:NAME, a function that returns an nn.Sequential")
+    add(
+        "--input",
+        action="append",
+        required=True,
+        metavar="SHAPE[:DTYPE]",
+        help="the whole batch, such as 32x512:int64 (default float32); repeat it for more inputs",
+    )
+    add("--stages", type=int, help="the number of stages (default: as many as --balance has)")
+    add("--memory", metavar="SIZE", help="such as 24GiB, or one for each stage: 16GiB,24GiB")
+    add("--chunks", type=int, help="the number of micro-batches (default: chosen for you)")
+    add("--schedule", choices=SCHEDULES, default="1f1b", help="train_step is 1f1b, pipe(x) gpipe")
+    add("--optimizer", choices=list(OPTIMIZERS), default="adam", help="default: adam")
+    add("--autocast", choices=["bfloat16", "float16"], help="plan for mixed precision")
+    add("--batch-dim", type=int, default=0, metavar="DIM", help="where the inputs' batch is")
+    add("--measure", action="store_true", help="time the real layers instead of counting FLOPs")
+    add("--balance", help="your own split, such as 3,3,3,3, to judge beside the planned one")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--plot", nargs="?", const="plan.png", metavar="FILE", help="draw it (default: plan.png)")
+
+
+def main(args: argparse.Namespace) -> int:
+    with _reported(RuntimeError):
+        check_torch()
+    if args.plot is not None:
+        _check_picture(Path(args.plot))
+    with _reported(ValueError, TypeError, LayerError):
+        stages = _stage_count(args)
+        sample = tuple(Chunk(_parse_input(text), args.batch_dim) for text in args.input)
+        # What the user's code prints must not end up in the JSON.
+        with redirect_stdout(sys.stderr), _importing_nearby(args.model):
+            ours, theirs = _plans(_build(args.model, args.measure), sample, stages, args)
+
+    if args.json:
+        print(json.dumps(report.as_json(ours, theirs), indent=2))
+    elif theirs is None:
+        print(ours)
+    else:
+        print(f"Planned: {ours}\n\nYours: {theirs}\n\n{report.verdict(ours, theirs)}")
+    if args.plot is not None:
+        plans = {"Planned": ours} if theirs is None else {"Planned": ours, "Yours": theirs}
+        _save_picture(plans, Path(args.plot))
+    return 0
+
+
+def _plans(
+    module: Any, sample: tuple[Any, ...], stages: int, args: argparse.Namespace
+) -> tuple[Plan, Plan | None]:
+    survey = Survey(module, sample, {}, args.measure)
+    planner = Planner(survey, stages, args.memory, args.schedule, args.optimizer)
+    balance = args.balance and parse_balance(args.balance, len(survey.layers))
+    dtype = args.autocast and getattr(torch, args.autocast)
+    with torch.autocast(parse_devices(None, 1)[0].type, dtype, enabled=dtype is not None):
+        ours = planner.best(args.chunks)
+        return ours, planner.judge(balance, ours.chunks) if balance else None
+
+
+@contextmanager
+def _reported(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise CommandError(str(error)) from error
+
+
+def _stage_count(args: argparse.Namespace) -> int:
+    if args.balance is None:
+        if args.stages is None:
+            raise CommandError("say how many stages there are, for example with --stages 4.")
+        return args.stages
+    count = len(parse_balance(args.balance))
+    if args.stages not in (None, count):
+        raise CommandError(
+            f"--balance has {count} stage(s), but --stages is {args.stages}. Leave --stages out."
+        )
+    return count
+
+
+def _parse_input(text: str) -> Tensor:
+    shape, _, name = text.strip().partition(":")
+    dtype = vars(torch).get(name.removeprefix("torch.") or "float32")
+    sizes = re.split("[xX,\N{MULTIPLICATION SIGN}]", shape)
+    if not all(re.fullmatch(r"\s*[1-9]\d{0,17}\s*", size) for size in sizes):
+        raise CommandError(f"--input {text!r} is no shape. Write it like 32x512 or 32x512:int64.")
+    if not isinstance(dtype, torch.dtype):
+        raise CommandError(f"--input {text!r} names no dtype. Use one such as float32 or int64.")
+    with _reported(RuntimeError):  # More elements than torch can count.
+        return torch.empty([int(size) for size in sizes], dtype=dtype, device="meta")
+
+
+@contextmanager
+def _importing_nearby(spec: str) -> Iterator[None]:
+    """Find modules as ``python -m MODULE`` or ``python FILE.py`` would."""
+    source = spec.rpartition(":")[0]
+    folder = str(Path(source).resolve().parent) if source.endswith(".py") else os.getcwd()
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _build(spec: str, real: bool) -> nn.Module:
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise CommandError(
+            f"{spec!r} does not say which function builds the model.\n"
+            "Write MODULE:NAME or FILE.py:NAME, such as my_module:build."
+        )
+    home = _calling(lambda: _load(source), f"importing {source}")
+    try:
+        found: Any = reduce(getattr, name.split("."), home)
+    except AttributeError:
+        raise CommandError(f"{source} has no {name!r}. Name a function in it.") from None
+    if isinstance(found, nn.Module) or not callable(found):
+        return found
+    if real:
+        return _calling(found, f"{spec}()")
+    with torch.device("meta"):
+        return _calling(
+            found,
+            f"{spec}() on the meta device",
+            "\nIt must take no arguments. If it needs real tensors, pass --measure, or let it "
+            'build inside `with torch.device("cpu"):`.',
+        )
+
+
+def _load(source: str) -> Any:
+    argv, sys.argv = sys.argv, [source]  # A script that reads its flags must not see ours.
+    try:
+        if source.endswith(".py"):
+            return SimpleNamespace(**runpy.run_path(source))
+        return import_module(source)
+    finally:
+        sys.argv = argv
+
+
+def _calling(function: Callable[[], Any], what: str, advice: str = "") -> Any:
+    try:
+        return function()
+    except Exception as error:  # The user's code may raise anything.
+        raise CommandError(f"{what} raised {type(error).__name__}: {error}{advice}") from error
+
+
+def _check_picture(path: Path) -> None:
+    if path.suffix.lower() not in _PICTURES:
+        raise CommandError(f"--plot {path} must end in one of {', '.join(_PICTURES)}.")
+    if not path.parent.is_dir():
+        raise CommandError(f"cannot write {path}: there is no folder {path.parent}.")
+    if find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib: pip install 'pipe-adapter[plot]'")
+
+
+def _save_picture(plans: dict[str, Plan], path: Path) -> None:
+    from pipe_adapter.planning.picture import draw
+
+    with _reported(OSError), replacing(path) as draft:
+        draw(plans).savefig(draft, format=path.suffix[1:].lower(), dpi=150)
+    print(f"Wrote {path}", file=sys.stderr)
