@@ -295,3 +295,15 @@ def flop_counter() -> Callable[[Any, Any, Any, Any], int]:
 # What torch imports, taking a second or more, on the first use of a dispatch mode or an optimizer,
 # and in the first backward that is given a gradient. Older versions lack them.
 LATE_IMPORTS = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
+
+
+@contextmanager
+def allowing_in_pickles(allowed: dict[str, Any]) -> Iterator[None]:
+    """Let the safe loader rebuild these, each by its pickled name. Before torch 2.6 it cannot."""
+    if TORCH_VERSION < (2, 6):
+        yield
+        return
+    already = torch.serialization.get_safe_globals()  # Leaving would take these off the list too.
+    entries: list[Any] = [(value, name) for name, value in allowed.items()]
+    with torch.serialization.safe_globals([entry for entry in entries if entry not in already]):
+        yield
