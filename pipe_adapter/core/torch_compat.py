@@ -307,3 +307,12 @@ def allowing_in_pickles(allowed: dict[str, Any]) -> Iterator[None]:
     entries: list[Any] = [(value, name) for name, value in allowed.items()]
     with torch.serialization.safe_globals([entry for entry in entries if entry not in already]):
         yield
+
+
+# Process groups.
+
+
+def timeout_of(group: Any) -> Any:
+    """The timeout that ``group`` was made with, which new groups do not inherit; else None."""
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", None)
