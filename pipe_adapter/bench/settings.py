@@ -137,8 +137,6 @@ def _check_label(model: str, label: str) -> None:
 
 def _check_baseline(values: Settings) -> None:
     model, baseline, mode = values["model"], values["baseline"], values["checkpoint"]
-    if baseline is not None:
-        _check_label(model, baseline)
-        labels = [full_label(model, label, mode) for label in values["rivals"]]
-        if full_label(model, baseline, mode) not in labels:
-            raise unknown("baseline", baseline, labels)
+    labels = [full_label(model, label, mode) for label in values["rivals"]]
+    if baseline is not None and not {baseline, f"{baseline}:{mode}"} & set(labels):
+        raise unknown("baseline", baseline, labels)

@@ -77,6 +77,7 @@ def test_the_number_of_microbatches_is_torchs(chunks, spare):
         ({"rivals": ["pipe:sometimes"]}, "unknown checkpoint mode for pipe 'sometimes'"),
         ({"rivals": ["plain:never"]}, "plain has no checkpoint mode"),
         ({"rivals": ["pipe"], "baseline": "pipe:never"}, "unknown baseline 'pipe:never'"),
+        ({"baseline": "fairscal"}, "unknown baseline 'fairscal'"),
         ({"model": "mask", "chunks": 2}, "chunks means nothing for the mask"),
     ],
 )
