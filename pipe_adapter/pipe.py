@@ -99,7 +99,7 @@ class Pipe(Pipeline):
         self._engine = Engine(devices)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """Run the model. ``inputs`` go to the first layer, a keyword to each layer that takes it."""
+        """Run the model. ``inputs`` go to the first layer, a keyword to each that takes it."""
         return torch_compat.never_compiled(self._forward)(inputs, kwargs)
 
     def _forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,7 +144,7 @@ class Pipe(Pipeline):
 
     @contextmanager
     def trace(self) -> Iterator[Trace]:
-        """Record every task: ``with pipe.trace() as t: ...``, then ``t.summary()``, ``t.save()``."""
+        """Record every task. The result has ``summary()``, ``save(path)`` and ``spans``."""
         outer, trace = self._engine.trace, Trace(self.devices)
         self._engine.trace = trace
         try:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pipe_adapter.core import torch_compat
+from pipe_adapter.core.task import current, run_as
 from pipe_adapter.core.traits import GENERATOR_STATE_NAMES
 
 _GLOBAL_GENERATOR = threading.RLock()
@@ -101,7 +102,8 @@ class _Redirect(torch_compat.DispatchMode):
         stream = _current.stream
         if stream is None or not _is_random(func) or not _draws_on_cpu(func, args, kwargs):
             return func(*args, **kwargs)
-        _refuse_inner_checkpoint()
+        if current.task is not None:
+            _refuse_inner_checkpoint()
         generator = stream.generator
         if (seeded := _with_generator(func)) is not None:
             return seeded(*args, **{**kwargs, "generator": generator})
@@ -143,19 +145,17 @@ def _draws_on_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _refuse_inner_checkpoint() -> None:
-    frame: FrameType | None = sys._getframe()
-    while (
-        frame is not None and (name := frame.f_globals.get("__name__")) != "pipe_adapter.core.task"
-    ):
-        if name == "torch.utils.checkpoint" or GENERATOR_STATE_NAMES & {*frame.f_code.co_names}:
-            if name != __name__:
-                raise RuntimeError(
-                    f"{name}.{frame.f_code.co_name} saves or sets the CPU generator's state, but "
-                    "stages that run side by side each draw from a generator of their own, so it "
-                    "would not get the numbers it expects.\nLet the pipe recompute with "
-                    "checkpoint=..., or call it from the main thread with one name for the CPU, "
-                    "such as devices=['cpu', 'cpu']."
-                )
+    """Catch what :mod:`traits` missed: a caller that will try to replay the global generator."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not run_as.__code__:
+        module, code = frame.f_globals.get("__name__"), frame.f_code
+        if module == "torch.utils.checkpoint" or GENERATOR_STATE_NAMES.intersection(code.co_names):
+            raise RuntimeError(
+                f"{module}.{code.co_name} saves or sets the CPU generator's state, but stages that "
+                "run side by side each draw from a generator of their own, so it would not get "
+                "the numbers it expects.\nLet the pipe recompute with checkpoint=..., or call it "
+                "from the main thread with one name for the CPU, such as devices=['cpu', 'cpu']."
+            )
         frame = frame.f_back
 
 

@@ -58,23 +58,22 @@ def map_leaves(
     A container in which nothing changes stays the same object, unless ``fresh``. So does a
     reference from inside a container back to it.
     """
+    return _map(function, value, objects, fresh, ())
 
-    def visit(node: Any, parents: tuple[int, ...]) -> Any:
-        items = children(node, objects)
-        if items is None:
-            return function(node)
-        if id(node) in parents:
-            return node
-        path = (*parents, id(node))
-        mapped = {key: visit(item, path) for key, item in items.items()}
-        if fresh or any(mapped[key] is not item for key, item in items.items()):
-            return rebuild(node, mapped)
+
+def _map(
+    function: Callable[[Any], Any], node: Any, objects: bool, fresh: bool, parents: tuple[int, ...]
+) -> Any:
+    items = children(node, objects)
+    if items is None:
+        return function(node)
+    if id(node) in parents:
         return node
-
-    try:
-        return visit(value, ())
-    finally:
-        del visit  # It refers to itself, and would keep tensors alive until a garbage collection.
+    path = (*parents, id(node))
+    mapped = {key: _map(function, item, objects, fresh, path) for key, item in items.items()}
+    if fresh or any(mapped[key] is not item for key, item in items.items()):
+        return rebuild(node, mapped)
+    return node
 
 
 def map_tensors(

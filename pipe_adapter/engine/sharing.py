@@ -72,7 +72,7 @@ class Sharing:
         self._before = {id(slot.tensor): slot.tensor.detach().clone() for _, slot in self._buffers}
 
     def check_buffers(self) -> None:
-        """Undo and refuse updates to a shared buffer, whose order differs from the plain model's."""
+        """Undo and refuse updates to a shared buffer, which come in another order in a pipe."""
         for module, (table, name, tensor) in self._buffers:
             # A cache that a layer swaps for another is harmless, and is not saved with the model.
             now = table[name] if is_persistent(module, name) else tensor

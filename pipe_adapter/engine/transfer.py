@@ -36,7 +36,7 @@ class CudaStreams:
         stream.wait_event(event)
 
     def keep_for(self, tensor: Tensor, stream: Any) -> None:
-        """Stop the allocator from reusing the tensor's memory while ``stream`` may still read it."""
+        """Stop the allocator from reusing the tensor's memory while ``stream`` may read it."""
         tensor.record_stream(stream)
 
 
