@@ -107,7 +107,7 @@ def _rehearse(setup: Callable[[Trial], Job], trial: Trial) -> None:
     job.model.zero_grad(set_to_none=True)
     with torch.no_grad():
         for tensor in (*job.model.parameters(), *job.model.buffers()):
-            tensor.set_()
+            tensor.set_()  # type: ignore[call-overload]  # torch's stubs lack this form.
     layers = weakref.WeakSet(job.model.modules())
     del job
     for _ in range(20):
