@@ -80,7 +80,7 @@ class DeferredBatchNorm(BatchNorm):
     def convert_deferred_batch_norm(cls, module: Any, chunks: int = 1) -> Any:
         """Replace each batch norm in ``module`` with one of these that shares its tensors."""
         for name, layer in module.named_modules():
-            if isinstance(layer, BatchNorm) and nn.parameter.is_lazy(layer.running_mean):
+            if isinstance(layer, BatchNorm) and any(map(nn.parameter.is_lazy, layer.buffers())):
                 raise ValueError(
                     f"Layer {name} ({type(layer).__name__}) has no size yet, so it cannot be "
                     "deferred.\nRun the model once before you build the pipe."
