@@ -84,7 +84,7 @@ class Flow:
         """The one imported or builtin thing that an expression surely is, or else ``""``."""
         bindings = self.program.bindings(root_of(node))
         if isinstance(node, cst.Name) and not bindings:
-            return node.value
+            return "" if self.program.all_bindings(node.value, node) else node.value
         paths = self.paths(node)
         sure = len(paths) == 1 and all(isinstance(b, cst.ImportAlias) for b in bindings)
         return paths.pop() if sure else ""

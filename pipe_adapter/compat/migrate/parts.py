@@ -64,8 +64,9 @@ class Parts:
         self._open: set[Node] = set()
 
     def path(self, node: Node) -> str:
-        """Like ``Flow.path``, but an old name goes by the name of its stand-in."""
-        path = self.flow.path(node)
+        """Like ``Flow.path``, but through variables, and an old name goes by its stand-in's."""
+        paths = set(map(self.flow.path, self.flow.origins(node)))
+        path = paths.pop() if len(paths) == 1 else ""
         served = look_up(path)
         return served.name if isinstance(served, Served) else path
 

@@ -55,13 +55,24 @@ def quick_parse(text: str) -> ast.Module | None:
     return None
 
 
-def walk(node: Node) -> Iterator[Node]:
-    """Yield ``node`` and everything in it, in source order."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        yield node
-        stack.extend(reversed(node.children))
+class _Index(cst.CSTVisitor):
+    """Lists the nodes in source order, so that those inside any one of them are a slice."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.parents: dict[Node, Node] = {}
+        self.slices: dict[Node, slice] = {}
+        self._open: list[int] = []
+
+    def on_visit(self, node: Node) -> bool:
+        if self._open:
+            self.parents[node] = self.nodes[self._open[-1]]
+        self._open.append(len(self.nodes))
+        self.nodes.append(node)
+        return True
+
+    def on_leave(self, original_node: Node) -> None:
+        self.slices[original_node] = slice(self._open.pop(), len(self.nodes))
 
 
 def root_of(node: Node) -> Node:
@@ -79,10 +90,10 @@ class Program:
         self.lines = text.split("\n")
         self.outside = outside
         wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
-        self._parents = wrapper.resolve(metadata.ParentNodeProvider)
         self._spans = wrapper.resolve(metadata.PositionProvider)
         self._scopes = wrapper.resolve(metadata.ScopeProvider)
-        self._nodes = list(walk(self.module))
+        self._index = _Index()
+        self.module.visit(self._index)
 
         scopes = {scope for scope in self._scopes.values() if scope is not None}
         accesses = {root_of(a.node): a.scope for scope in scopes for a in scope.accesses}
@@ -108,11 +119,11 @@ class Program:
         self.pinned = outside.names.union(*(re.findall(r"\w+", self.text(q)) for q in quoted))
 
     def find(self, kind: type[N], within: Node | None = None) -> list[N]:
-        nodes = self._nodes if within is None else walk(within)
+        nodes = self._index.nodes[self._index.slices[within or self.module]]
         return [node for node in nodes if isinstance(node, kind)]
 
     def parent(self, node: Node) -> Node:
-        return self._parents[node]
+        return self._index.parents[node]
 
     def ancestors(self, node: Node) -> Iterator[Node]:
         while node is not self.module:

@@ -18,6 +18,10 @@ from pipe_adapter.compat.migrate.report import Unreadable
 from pipe_adapter.compat.migrate.rewrite import joined
 
 _ALL = "*"
+_IMPORT = re.compile(
+    r"import[ \t]*\((?:#.*|[^)#])*|from[ \t.][\w. \t]*?(?=\bimport\b)|import[ \t].*"
+)
+_LOADER = re.compile(r"(?:import_module|__import__|run_path|run_module|%run)\b\(?\s*.*")
 _RPC = re.compile(r"\brpc\b|RRef|RemoteModule|DistributedOptimizer|distributed\.autograd")
 _NEEDS_NO_RPC = sys.stdlib_module_names | {
     *("fairscale", "pipe_adapter", "torch", "torchaudio", "torchgpipe", "torchtext", "torchvision"),
@@ -66,14 +70,20 @@ class _File:
                 found += [(f"{source}.{a.name}", a.asname or a.name) for a in node.names]
         return found
 
+    @cached_property
+    def _maybe_imported(self) -> set[str]:
+        """A quick superset of the modules that it imports, which spares parsing most files."""
+        return _words(" ".join(_IMPORT.findall(self.text.replace("\\\n", " "))))
+
+    @cached_property
+    def _loaded_by_name(self) -> set[str]:
+        return _words(" ".join(_LOADER.findall(self._data.decode(errors="replace"))))
+
     def takes_from(self, module: str) -> set[str] | None:
         """The global names of a module that this file may use, or None if it does not load it."""
-        if module.encode(errors="replace") not in self._data:
+        if module not in self._maybe_imported and module not in self._loaded_by_name:
             return None
-        by_name = (
-            rf"(?:import_module|__import__|run_path|run_module|%run)\b.*\b{re.escape(module)}\b"
-        )
-        if self.nodes is None or re.search(by_name, self._data.decode(errors="replace")):
+        if module in self._loaded_by_name or self.nodes is None:
             return _words(self.text) | {_ALL}
         names, loads = set(), False
         for path, local in self.imports:

@@ -11,7 +11,9 @@ from pipe_adapter.compat.migrate.report import Remark
 from pipe_adapter.compat.names import INTERNAL, NAMES, ROOTS, Refused, Served, is_replaced
 
 #: A file that this does not match has nothing to migrate.
-MENTION = re.compile(r"fairscale|torchgpipe|\bdistributed\b[\s\S]*pipeline")
+MENTION = re.compile(
+    r"fairscale|torchgpipe|\.\s*_?pipeline\b|torch\.distributed\s+import\b[^)=]*\b_?pipeline\b"
+)
 
 _SEE = "Import what you need from pipe_adapter or pipe_adapter.compat instead."
 _LOOKS_UP = re.compile(r"import_module|__import__|find_spec|importorskip|\bpatch\b")

@@ -12,7 +12,7 @@ import libcst as cst
 
 from pipe_adapter.compat.migrate.flow import Flow, match_arguments, method_name
 from pipe_adapter.compat.migrate.layers import Layers
-from pipe_adapter.compat.migrate.program import Node, walk
+from pipe_adapter.compat.migrate.program import Node
 from pipe_adapter.compat.migrate.references import Reference
 from pipe_adapter.compat.migrate.staging import Staging
 from pipe_adapter.compat.migrate.torch_facts import TENSOR_LAYERS
@@ -177,12 +177,11 @@ class Judge:
     def _check_balance(self, balance: Node) -> None:
         queue = [balance]
         for node in queue:
-            for part in walk(node):
-                if isinstance(part, cst.Float | cst.Divide):
-                    self._doubt(balance, "{} may hold floats, which the native Pipe refuses")
-                if self.program.bindings(part):
-                    origins = [o for o in self.flow.origins(part) if isinstance(o, _ARITHMETIC)]
-                    queue += [origin for origin in origins if origin not in queue]
+            if self.program.find(cst.Float, node) or self.program.find(cst.Divide, node):
+                self._doubt(balance, "{} may hold floats, which the native Pipe refuses")
+            for name in filter(self.program.bindings, self.program.find(cst.Name, node)):
+                origins = [o for o in self.flow.origins(name) if isinstance(o, _ARITHMETIC)]
+                queue += [origin for origin in origins if origin not in queue]
 
     def _pipe_uses(self, pipe: cst.Call) -> list[Node]:
         """The uses of a pipe, and of what ``pipe.apply(...)`` returns, which is the pipe."""
