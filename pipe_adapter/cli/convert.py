@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipe_adapter.cli.main import CommandError
+from pipe_adapter.compat.fairseq import command as fairseq
 from pipe_adapter.core.balance import parse_balance
 from pipe_adapter.core.files import replacing
 from pipe_adapter.core.keys import some
@@ -15,7 +16,7 @@ from pipe_adapter.core.slots import PIPE_KEY
 from pipe_adapter.state.convert import LAYOUTS, Conversion, convert
 from pipe_adapter.state.safetensors_file import is_safetensors, read_safetensors, write_safetensors
 from pipe_adapter.state.source import Hints
-from pipe_adapter.state.torch_file import NeedsTrustError, read_torch, write_torch
+from pipe_adapter.state.torch_file import NeedsTrustError, write_torch
 
 USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -81,11 +82,14 @@ def _check_paths(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> tuple[Any, dict[str, str]]:
     if is_safetensors(args.old):
         return read_safetensors(args.old)
-    return read_torch(args.old, trust=args.trust), {}
+    return fairseq.read(args.old, trust=args.trust), {}
 
 
 def _convert(checkpoint: Any, args: argparse.Namespace) -> tuple[Any, list[Place], list[str]]:
     """Return the new checkpoint, the places of its weights, and lines that say what changed."""
+    if fairseq.is_checkpoint(checkpoint) and not args.key:
+        checkpoint, lines = fairseq.convert(checkpoint, args.to, args.balance)
+        return checkpoint, [("model",)], lines
     hints = Hints(
         args.from_balance, args.source, "--from-balance", "--from fairscale or --from torch"
     )

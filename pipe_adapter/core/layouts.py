@@ -65,7 +65,7 @@ class Outline:
         if set(keys) == self.own_keys:
             return self.to_plain
         direct: list[Moves] = [{name: name for name in self.names}]
-        if balance is None and (not modules or all(path in modules for path in self.to_plain)):
+        if balance is None and self._may_be_own(modules):
             direct.insert(0, self.to_plain)
         readings = [*direct, *self._staged_readings(keys, modules, balance)]
         placed = [self._placed(keys, reading) for reading in readings]
@@ -108,6 +108,14 @@ class Outline:
             plain_key in self.plain_keys or moved(plain_key, self.inner_pipes) is not None
         )
 
+    def _may_be_own(self, modules: Collection[str]) -> bool:
+        """Whether the metadata, if there is any, lists just the slots that this pipe has."""
+
+        def stages(paths: Collection[str]) -> list[dict[int, list[str]]]:
+            return [Slots.find(root, (), paths).stages for root in (PARTITIONS, "")]
+
+        return not modules or stages(modules) == stages(self.to_plain)
+
     def _placed(self, keys: Collection[str], reading: Moves) -> dict[str, str | None]:
         return {key: plain for key in keys if self.expects(plain := moved(key, reading))}
 
@@ -115,12 +123,11 @@ class Outline:
         self, keys: Collection[str], modules: Collection[str], balance: list[int] | None
     ) -> Iterator[Moves]:
         slots = Slots.find(PARTITIONS, keys, modules, balance)
-        orders = [self.names] if self.flat_names == self.names else [self.names, self.flat_names]
-        orders = [names for names in orders if len(names) == sum(slots.balance or ())] or orders
-        if slots.may_be_named() and self.names in orders:
+        if slots.may_be_named():
             yield slots.by_name()
-        for names in orders:
-            yield from self._counted_readings(slots, keys, names)
+        yield from self._counted_readings(slots, keys, self.names)
+        if self.flat_names != self.names:
+            yield from self._counted_readings(slots, keys, self.flat_names)
         if looks_staged(keys):
             slots = Slots.find("", keys, modules, balance)
             yield from self._counted_readings(slots, keys, self.names)

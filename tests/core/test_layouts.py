@@ -1,4 +1,5 @@
 import copy
+import warnings
 from collections import OrderedDict
 from itertools import combinations, pairwise, product
 
@@ -216,23 +217,28 @@ def balances(draw, layers):
     return [b - a for a, b in pairwise([0, *cuts, layers])]
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(st.data(), st.lists(st.sampled_from(list(KINDS)), min_size=1, max_size=7))
-def test_no_key_ever_reaches_another_layer(data, kinds):
-    source, model = (scrambled(nn.Sequential(*(KINDS[kind]() for kind in kinds))) for _ in "ab")
+def test_no_key_silently_reaches_another_layer(data, kinds):
+    has_metadata, whole = data.draw(st.booleans()), data.draw(st.booleans())
+    # It takes the metadata and every key to tell that the state dict is of a longer model.
+    kept = data.draw(st.integers(1, len(kinds))) if has_metadata and whole else len(kinds)
+    source, model = (nn.Sequential(*(KINDS[k]() for k in ks)) for ks in (kinds, kinds[:kept]))
+    layout = data.draw(st.sampled_from(LAYOUTS))
+    state = saved(layout, scrambled(source), data.draw(balances(len(kinds))))
     expected = copy.deepcopy(model.state_dict())
-    state = saved(data.draw(st.sampled_from(LAYOUTS)), source, data.draw(balances(len(kinds))))
-    whole, has_metadata = data.draw(st.booleans()), data.draw(st.booleans())
-    for key, plain_key in zip(list(state), expected, strict=True):
+    for key, plain_key in zip(list(state), source.state_dict(), strict=True):
         if whole or data.draw(st.booleans()):
             expected[plain_key] = state[key]
         else:
             del state[key]
-    pipe = native(model, data.draw(balances(len(kinds))))
+    pipe = data.draw(st.sampled_from(PIPES))(model, data.draw(balances(kept)))
     try:
-        pipe.load_state_dict(state if has_metadata else dict(state), strict=whole)
-    except ValueError as error:
-        assert "cannot tell" in str(error) and not whole and not has_metadata
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            pipe.load_state_dict(state if has_metadata else dict(state), strict=False)
+    except (ValueError, UserWarning) as error:
+        assert "cannot tell" in str(error) and (not whole or kept < len(kinds))
     else:
         assert_same(list(model.parameters()), [expected[k] for k, _ in model.named_parameters()])
 
