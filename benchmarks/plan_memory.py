@@ -73,11 +73,13 @@ class _Across(torch.autograd.Function):
 
 
 @contextmanager
-def _copying() -> Iterator[None]:
+def _copying(weights: set[torch.Size]) -> Iterator[None]:
     """CPU stages hand each other their tensors as they are. Make them copy, as GPUs must."""
 
     def receive(self: Any, tensor: Tensor, target: torch.device, ready: Any = None) -> Tensor:
-        return tensor if target.index is None else _Across.apply(tensor)
+        if target.index is None:  # A gradient on its way back. A tied weight's may be home.
+            return tensor if tensor.shape in weights else tensor.clone()
+        return _Across.apply(tensor) if target.index else tensor
 
     with (
         mock.patch("pipe_adapter.engine.run.physical", lambda device: device),
@@ -89,7 +91,7 @@ def _copying() -> Iterator[None]:
 def real_memory(case: Case, planned: Plan, autocast: bool = False) -> list[Real]:
     """Train as ``planned``, and return what each stage's device would have held."""
     model, x, y = case
-    devices = ["cpu", *(f"cpu:{index}" for index in range(1, len(planned.balance)))]
+    devices = [f"cpu:{index}" for index in range(len(planned.balance))]
     pipe = Pipe(
         model,
         planned.balance,
@@ -97,7 +99,8 @@ def real_memory(case: Case, planned: Plan, autocast: bool = False) -> list[Real]
         chunks=planned.chunks,
         checkpoint=planned.checkpoint,
     )
-    with _copying(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    copying = _copying({parameter.shape for parameter in model.parameters()})
+    with copying, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         optimizers = _reallocate(pipe)
         with record_function("pipe stage 0 batch 0"):
             x = x.clone()
@@ -172,10 +175,6 @@ def _allocations(events: list[Any], spans: list[Span]) -> Iterator[Allocation]:
             alive[address] = Allocation(span, time, math.inf, size)
         elif (made := alive.pop(address, None)) is not None:
             yield made._replace(end=time, span=span if made.span.kind == "returned" else made.span)
-            if made.span.kind == span.kind == "backward" and span.stage < made.span.stage:
-                # train_step's gradient for an earlier stage, which would copy it to its device.
-                task = (s for s in spans if s[1:] == span[1:] and s.start > made.start)
-                yield Allocation(span, next(task).start, time, made.size)
     yield from alive.values()
 
 

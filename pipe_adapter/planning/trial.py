@@ -29,7 +29,7 @@ class Trial:
 
     def forward(self) -> tuple[Any, Tensor | None]:
         """Return the (output, stashed values) as new leaves, and a root for :meth:`backward`."""
-        anchor = torch.zeros((), requires_grad=True)
+        anchor = torch.empty(0, requires_grad=True)
         args, skips, kwargs = tree.map_tensors(
             lambda t: _Entry.apply(anchor, t.detach()) if t.requires_grad else t,
             (self.args, self.popped, self.kwargs),
@@ -45,7 +45,7 @@ class Trial:
         if root is not None:
             state = ThreadState.capture([self.device])
             with replace(state, autocast=dict.fromkeys(state.autocast)).applied():
-                root.backward()
+                root.backward(torch.empty(0))
 
     def copy(self) -> "Trial":
         """The same trial on copies of the inputs, which the layer may overwrite."""
@@ -93,7 +93,7 @@ class _Exit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> Tensor:
         ctx.outputs = [output.detach() for output in outputs]
-        return torch.zeros(())
+        return torch.empty(0)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
