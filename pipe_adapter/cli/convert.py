@@ -89,7 +89,8 @@ def _convert(checkpoint: Any, args: argparse.Namespace) -> tuple[Any, list[Place
     """Return the new checkpoint, the places of its weights, and lines that say what changed."""
     if fairseq.is_checkpoint(checkpoint) and not args.key:
         checkpoint, lines = fairseq.convert(checkpoint, args.to, args.balance)
-        return checkpoint, [("model",)], lines
+        # Its other entries have changed too, so the weights stand apart only for safetensors.
+        return checkpoint, [("model",)] if args.new.suffix.lower() == ".safetensors" else [], lines
     hints = Hints(
         args.from_balance, args.source, "--from-balance", "--from fairscale or --from torch"
     )

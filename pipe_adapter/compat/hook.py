@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from importlib import import_module, reload
 from types import ModuleType
 
+from pipe_adapter.compat import fairseq
 from pipe_adapter.compat.imports import Patch, add_finder, after_import, replace
 from pipe_adapter.compat.names import NAMES, ROOTS, is_replaced
 from pipe_adapter.compat.shims import Shim, ShimFinder, stand_in
@@ -85,5 +86,6 @@ def _attach_shims(parent: ModuleType, undo: ExitStack) -> None:
 #: What is changed in real modules while the shims are on, as each of them is imported.
 PATCHES: dict[str, Patch] = {
     "fairscale.nn": _attach_shims,
+    "fairseq": fairseq.patch,
     "torch.distributed": _attach_shims,
 }
