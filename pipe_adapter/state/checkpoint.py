@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from pipe_adapter.state.entries import MODEL_ENTRIES, apply, collect
 from pipe_adapter.state.folder import current_generation, new_generation
 from pipe_adapter.state.names import PlainNames
+from pipe_adapter.state.ranks import rank_state
 from pipe_adapter.state.storage import STORAGES
 from pipe_adapter.state.values import encode
 
@@ -20,6 +21,9 @@ def save_checkpoint(
 
     A checkpoint that is already there stays whole until the new one is complete.
     """
+    if part := rank_state(pipe):
+        part.save(Path(path), optimizer)
+        return
     tensors: dict[str, Tensor] = {}
     entries = collect(PlainNames(pipe), optimizer)
     index = {key: encode(value, key, tensors) for key, value in entries.items()}
@@ -35,6 +39,9 @@ def load_checkpoint(
 
     If it fails, the model and the optimizer are as they were.
     """
+    if part := rank_state(pipe):
+        part.load(Path(path), optimizer)
+        return
     names = PlainNames(pipe)
     with current_generation(Path(path)) as generation:
         index = generation.read_index()

@@ -11,7 +11,8 @@
 No entry depends on the balance, so the mappings of several processes merge into that of the whole.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -49,6 +50,15 @@ def collect(names: PlainNames, optimizer: Optimizer | None) -> dict[str, Any]:
 
 def apply(entries: Mapping[str, Any], names: PlainNames, optimizer: Optimizer | None) -> None:
     """Load the entries into a model and its optimizer, or leave both as they were."""
+    with applying(entries, names, optimizer):
+        pass
+
+
+@contextmanager
+def applying(
+    entries: Mapping[str, Any], names: PlainNames, optimizer: Optimizer | None
+) -> Iterator[None]:
+    """Like :func:`apply`, but an exception in the body undoes the load too."""
     model = names.model
     plain = with_metadata(under(entries, "model/"), under(entries, "module/"))
     if empty := [key for key, value in names.state_dict().items() if _on_meta(value)]:
@@ -60,6 +70,7 @@ def apply(entries: Mapping[str, Any], names: PlainNames, optimizer: Optimizer | 
     if optimizer is not None:
         parameters = names.parameters()
         packed = optimizers.fit(_saved_optimizer(entries), optimizer, parameters)
+        before = optimizer.state, optimizer.param_groups
 
     # torch reports a mismatch only after it has loaded all the rest, and checking the keys first
     # would shut out layers that rename those of their older versions.
@@ -74,8 +85,11 @@ def apply(entries: Mapping[str, Any], names: PlainNames, optimizer: Optimizer | 
                 p for p, (name, *_) in parameters.items() if plain.get(name, p).dtype != p.dtype
             }
             optimizers.restore(optimizer, packed, recast)
+        yield
     except BaseException:
         model.load_state_dict(backup, strict=False)
+        if optimizer is not None:
+            optimizer.state, optimizer.param_groups = before
         raise
 
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.optimizer import named_state_dict
+from pipe_adapter.state.ranks import rank_state
 from pipe_adapter.state.values import on_cpu
 
 
@@ -15,8 +16,11 @@ def full_state_dict(pipe: nn.Module) -> OrderedDict[str, Any]:
     """Return a copy of the weights and buffers on the CPU, under the plain model's keys.
 
     ``pipe`` may also be wrapped in DDP or ``torch.compile``, or be a model that holds pipes.
-    Tied weights are one tensor under several keys.
+    Tied weights are one tensor under several keys. For a ``DistributedPipe``, every rank calls
+    this; rank 0 gets the state, and the others an empty dict.
     """
+    if part := rank_state(pipe):
+        return part.full_state_dict()
     return on_cpu(PlainNames(pipe).state_dict(), copy_all=True)
 
 
@@ -25,4 +29,6 @@ def full_optimizer_state_dict(pipe: nn.Module, optimizer: Optimizer) -> dict[str
 
     The names are those of the plain model's ``named_parameters()``.
     """
+    if part := rank_state(pipe):
+        return part.full_optimizer_state_dict(optimizer)
     return on_cpu(named_state_dict(optimizer, PlainNames(pipe).parameters()), copy_all=True)

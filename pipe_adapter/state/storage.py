@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pipe_adapter.state.dcp_storage import DcpStorage
 from pipe_adapter.state.torch_file import read_torch, write_torch
 from pipe_adapter.state.values import on_cpu
 
@@ -29,4 +30,4 @@ class TorchStorage:
         return {name: tensors[name] for name in names}
 
 
-STORAGES: dict[str, Storage] = {"torch": TorchStorage()}
+STORAGES: dict[str, Storage] = {"torch": TorchStorage(), "dcp": DcpStorage()}

@@ -1,0 +1,271 @@
+"""The pipeline of many processes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter.core import microbatch, options, torch_compat, tree
+from pipe_adapter.core.balance import Balance, as_list, cut, parse_balance
+from pipe_adapter.core.devices import Devices
+from pipe_adapter.core.keys import moved, some
+from pipe_adapter.core.layers import splittable_layers
+from pipe_adapter.core.layouts import LayerKey, Outline
+from pipe_adapter.core.loss import LossFn, LossWeight, shares_and_weight
+from pipe_adapter.core.skip import skip_routes
+from pipe_adapter.core.stage import Stage
+from pipe_adapter.core.thread_state import ThreadState
+from pipe_adapter.distributed import agreement, clipping, world
+from pipe_adapter.distributed.calls import Calls
+from pipe_adapter.distributed.layout import Layout
+from pipe_adapter.distributed.loading import own_entries
+from pipe_adapter.distributed.replicas import Replicated
+from pipe_adapter.distributed.request import Request
+from pipe_adapter.distributed.share import Share, check_devices, check_distributable
+from pipe_adapter.distributed.team import Team
+
+
+class DistributedPipe(nn.Module):
+    """Run an ``nn.Sequential`` as a pipeline over several processes, started with ``torchrun``.
+
+    Every rank runs the same script, and keeps its own layers under the plain model's names::
+
+        pipe = DistributedPipe(model, balance=[2, 2], chunks=8)
+        loss = pipe.train_step(x, target=y, loss_fn=loss_fn)
+
+    Args:
+        module: The layers in order, with values or on the meta device.
+        balance: The number of layers in each stage.
+        devices: A device for each rank, or for each rank of a replica. None gives a rank its
+            local GPU, or the CPU if there is none.
+        chunks: The number of micro-batches that a batch is split into.
+        checkpoint: What to recompute in backward, as for :class:`Pipe`.
+        batch_dim: The dimension on which inputs are split and outputs are joined.
+        schedule: ``"gpipe"`` or ``"1f1b"`` for one stage a rank; ``"interleaved"`` or
+            ``"zero_bubble"`` for one or more, dealt out in turn.
+        data_parallel: The number of replicas of the whole pipeline.
+        shard: Shard each stage over its replicas with FSDP2, instead of copying it with DDP.
+    """
+
+    def __init__(
+        self,
+        module: nn.Sequential,
+        balance: Balance,
+        *,
+        devices: Devices | None = None,
+        chunks: int = 1,
+        checkpoint: options.Checkpoint = "except_last",
+        batch_dim: int = 0,
+        schedule: str = "1f1b",
+        data_parallel: int = 1,
+        shard: bool = False,
+    ) -> None:
+        super().__init__()
+        everyone = Team(world.join())
+        named: list[Any] | None = None
+
+        def read_arguments() -> dict[str, str]:
+            nonlocal named
+            named = None if devices is None else as_list(devices, "devices", "[0, 1]")
+            self._names = [name for name, _ in splittable_layers(module)]
+            self.balance = parse_balance(balance)
+            self.chunks = options.parse_count(chunks, "chunks")
+            self.checkpoint = options.parse_checkpoint(checkpoint, self._names)
+            self.batch_dim = options.parse_batch_dim(batch_dim)
+            self.schedule = schedule
+            self.data_parallel = options.parse_count(data_parallel, "data_parallel")
+            read = {name: repr(value) for name, value in self._settings().items()}
+            devices_read = str(named and list(map(str, named)))
+            model = agreement.outline(module)
+            return read | {"devices": devices_read, "shard": str(bool(shard)), "module": model}
+
+        agreement.require_same_arguments(everyone.gather("DistributedPipe()", read_arguments))
+        # From here on the ranks have the same arguments, so they raise the same errors.
+        layers = splittable_layers(module)
+        stages = [Stage.of(part) for part in cut(layers, parse_balance(self.balance, len(layers)))]
+        layout = Layout.fit(self.balance, schedule, self.data_parallel, everyone.world.size)
+        skip_routes(stages)
+        check_distributable(module, stages, replicated=layout.replicas > 1, sharded=bool(shard))
+        options.warn_if_time_is_split(module, self.chunks, self.batch_dim)
+        with everyone.communicating():
+            team = Team(everyone.world, layout)
+        found = team.gather("DistributedPipe()", partial(_identified, layout, team.rank, named))
+        check_devices(found)
+
+        self.replica = team.replica
+        self.device = found[team.rank][0]
+        self.devices = [found[team.row[s % layout.width]][0] for s in range(layout.stages)]
+        self.partitions = tuple(stages[index] for index in layout.stages_of(team.rank))
+        self._outline = Outline(module, [LayerKey(name, name) for name in self._names])
+        # In a list, so that it is not registered: it is in no state dict and has no name.
+        self._placeholder = [nn.Parameter(torch.empty(0, device=self.device))]
+        if taken := [name for name in self._names if hasattr(self, name)]:
+            raise ValueError(
+                f"A layer is named {taken[0]!r}, which is also an attribute of DistributedPipe. "
+                "Give the layer another name."
+            )
+        self._share = Share(stages, team, self.device, shard=bool(shard))
+        self._calls = Calls(self._share)
+        self.training = module.training
+        for name, layer in torch_compat.child_slots(self._share.layers).items():
+            self.add_module(name, layer)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Evaluate the model, without gradients. Every rank of the replica gets the output."""
+
+        def prepare() -> Request:
+            request = self._request(inputs, kwargs, None)
+            request.state = dataclasses.replace(request.state, grad=False)
+            return request
+
+        output = torch_compat.never_compiled(self._calls.evaluate)(prepare)
+        return tree.map_tensors(_refusing_backward, output) if torch.is_grad_enabled() else output
+
+    def train_step(
+        self,
+        *inputs: Any,
+        target: Any,
+        loss_fn: LossFn,
+        loss_weight: LossWeight | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Add the plain model's gradients to ``.grad``, as :meth:`Pipe.train_step` does.
+
+        Returns this replica's loss. The gradients are those of all replicas' batches together.
+        """
+
+        def prepare() -> Request:
+            if not torch.is_grad_enabled():
+                raise RuntimeError(
+                    "Gradients are switched off, but train_step computes them.\n"
+                    "Call it outside torch.no_grad(), or use pipe(x) to evaluate."
+                )
+            if torch_compat.has_hooks(self):
+                raise RuntimeError(
+                    "The pipe itself has hooks, which need the whole output that train_step "
+                    "never has.\nRegister them on a layer."
+                )
+            request = self._request(inputs, kwargs, target)
+            targets = [piece for _, _, piece in request.batch.pieces]
+            shares, weight = shares_and_weight(loss_fn, loss_weight, targets, request.batch.rows)
+            return dataclasses.replace(
+                request,
+                checkpoint=self._checkpoint(),
+                loss_fn=loss_fn,
+                shares=shares,
+                weight=weight,
+            )
+
+        return torch_compat.never_compiled(self._calls.train)(prepare)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of the whole model's gradients, and return that norm."""
+        return clipping.clip_grad_norm_(self._share, max_norm, norm_type)
+
+    def register_comm_hook(self, state: Any, hook: Callable[..., Any]) -> None:
+        """As on DDP. While the hook runs, the default process group is this stage's replicas."""
+        if not isinstance(self._share.replicas, Replicated):
+            raise RuntimeError(
+                "A communication hook changes how DDP averages gradients, but this pipe has no DDP."
+                "\nBuild it with data_parallel=2 or more, and shard=False."
+            )
+        self._share.replicas.register_comm_hook(state, hook)
+
+    def _request(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Request:
+        if torch_compat.child_slots(self) != torch_compat.child_slots(self._share.layers):
+            raise RuntimeError(
+                "A layer of the pipe was added or replaced after it was built.\n"
+                "Change the model first, then build the pipe."
+            )
+        chunks = options.parse_count(self.chunks, "chunks")
+        batch = microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
+        state = ThreadState.capture([self.device])
+        return Request(batch, chunks, self.batch_dim, self.schedule, state)
+
+    def _checkpoint(self) -> Any:
+        checkpoint = self.checkpoint if self.training else "never"
+        if checkpoint in options.CHECKPOINT_MODES:
+            return checkpoint
+        layers = [LayerKey(name, name) for name in self._names]
+        return options.positions_to_recompute(checkpoint, layers, self.balance)
+
+    def _layer_keys(self) -> list[LayerKey]:
+        return [LayerKey(name, name) for name in torch_compat.child_slots(self)]
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "data_parallel")
+        return {name: getattr(self, name) for name in names}
+
+    # As a module.
+
+    def extra_repr(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return f"{settings}\n{self._share.team.describe(self._share.team.rank)} on {self.device}"
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """This rank's parameters, and an empty one if none is trained, as optimizers need one."""
+        own = list(super().parameters(recurse))
+        yield from own
+        if recurse and not any(parameter.requires_grad for parameter in own):
+            yield from self._placeholder
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Load this rank's part from the keys of the plain model or of any old Pipe.
+
+        Call it on every rank. Values are copied whatever ``assign`` is, so that ties hold.
+        """
+        share = self._share
+
+        def load() -> Any:
+            plain = self._outline.adopt(state_dict)
+            result = nn.Module.load_state_dict(self, own_entries(plain, share), strict)
+            strays = [key for key in plain if moved(key, self._outline.to_own) is None]
+            if strays and strict:
+                raise RuntimeError(f"Unexpected key(s) in state_dict: {some(strays)}.")
+            share.unloaded.intersection_update(result.missing_keys)
+            return result.missing_keys, [*result.unexpected_keys, *strays], type(result)
+
+        found = share.team.gather("load_state_dict", load, everywhere=False)
+        missing, unexpected, kinds = zip(*found.values(), strict=True)
+        return kinds[0](_merged(missing), _merged(unexpected))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A DistributedPipe is one part of a model, so it cannot be copied or pickled.\n"
+            "Use save_checkpoint(path, pipe) or full_state_dict(pipe)."
+        )
+
+
+def _identified(layout: Layout, rank: int, devices: list[Any] | None) -> tuple[torch.device, Any]:
+    device = layout.device_of(rank, devices)
+    on_gpu = device.type == "cuda"
+    return device, str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
+
+
+def _merged(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(key for keys in lists for key in keys))
+
+
+def _refusing_backward(tensor: Tensor) -> Tensor:
+    """Without this, a loss made of ``tensor`` and other terms would silently train only those."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    return _NoBackward.apply(tensor.detach().requires_grad_())
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise RuntimeError(
+            "On a DistributedPipe, pipe(x) only evaluates, so its output has no backward.\n"
+            "Train with pipe.train_step(x, target=y, loss_fn=loss_fn)."
+        )

@@ -1,0 +1,67 @@
+"""Parameters and buffers that stages on several ranks hold, each rank a copy of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pipe_adapter.core.placement import tensor_slots
+from pipe_adapter.core.snapshot import same_values
+from pipe_adapter.core.torch_compat import is_persistent
+from pipe_adapter.distributed.team import Team
+
+
+class Tie(NamedTuple):
+    names: list[str]
+    """All its names in the plain model, in the order of the layers."""
+    local_names: list[str]
+    ranks: list[int]
+    """The ranks of this replica that hold it, starting with the first stage's."""
+    group: Any
+
+    def held_by(self, layers: nn.Module) -> Tensor:
+        path, _, name = self.local_names[0].rpartition(".")
+        return getattr(layers.get_submodule(path), name)
+
+    def was_swapped(self, layers: nn.Module, before: Tensor) -> bool:
+        """Whether a buffer has other values now. A cache, which is not saved, may be swapped."""
+        path, _, name = self.local_names[0].rpartition(".")
+        saved = is_persistent(layers.get_submodule(path), name)
+        return saved and not same_values(self.held_by(layers), before)
+
+
+def find_ties(stages: Sequence[nn.Module], team: Team, backend: str) -> list[Tie]:
+    """What any two of the whole model's ``stages`` share. Every rank must call this."""
+    ties, width = [], team.layout.width
+    for _, slots in tensor_slots(stages):
+        if len({slot.stage for slot in slots}) == 1:
+            continue
+        positions = list(dict.fromkeys(slot.stage % width for slot in slots))
+        teams = [sorted(row[p] for p in positions) for row in team.layout.rows()]
+        group = team.world.group("ties", backend, teams)
+        local = [slot.path for slot in slots if slot.stage % width == team.position]
+        ranks = [team.row[position] for position in positions]
+        ties.append(Tie([slot.path for slot in slots], local, ranks, group))
+    return ties
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether ``value`` is a DTensor, without the seconds that importing that class takes."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+@torch.no_grad()
+def broadcast(tensor: Tensor, source: int, group: Any) -> None:
+    """Overwrite ``tensor`` with the one on the rank ``source``, whatever its dtype and strides."""
+    tensor = local_part(tensor)
+    dense = tensor.to_dense().contiguous()
+    dist.broadcast(dense.view(-1).view(torch.uint8), source, group)
+    if dense is not tensor:
+        tensor.copy_(dense.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else dense)

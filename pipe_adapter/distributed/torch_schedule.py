@@ -1,0 +1,138 @@
+"""torch's stages and schedules, which decide what runs when and carry the frames.
+
+torch sees each stage as a module from one frame to the next, with no parameters. The layers'
+autograd graph stays apart from that, so a gradient that is None stays None across a cut.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from pipe_adapter.distributed.frames import FRAME_DTYPE
+from pipe_adapter.distributed.team import Team
+
+
+class Work(Protocol):
+    """What the schedule calls. The first stage gets no frame, and the last gives none."""
+
+    def forward(self, stage: int, microbatch: int, frame: Tensor) -> Tensor | None: ...
+
+    def backward(self, stage: int, microbatch: int, frame: Tensor) -> Tensor | None: ...
+
+    def postponed(self) -> Callable[[], None]:
+        """What the latest backward left for later."""
+
+
+class TorchSchedule:
+    """A schedule for frames of these ``sizes``. Without ``training``, it runs only forwards."""
+
+    def __init__(
+        self,
+        name: str,
+        team: Team,
+        group: Any,
+        device: torch.device,
+        *,
+        chunks: int,
+        sizes: Sequence[int],
+        training: bool,
+    ) -> None:
+        layout = team.layout
+        looped = layout.stages > layout.width
+        if not training:
+            name = "interleaved" if looped else "gpipe"
+        self._slots = _slots(name, chunks, layout.width)
+        self._relay = _Relay()
+
+        def form(size: int) -> Tensor:
+            length = size // FRAME_DTYPE.itemsize
+            return torch.empty(length, dtype=FRAME_DTYPE, device="meta", requires_grad=training)
+
+        forms = [form(size) for size in (FRAME_DTYPE.itemsize, *sizes, FRAME_DTYPE.itemsize)]
+        self._stages = [
+            pipelining.PipelineStage(
+                _Shell(self._relay, index),
+                index,
+                layout.stages,
+                device,
+                input_args=(forms[index],),
+                output_args=(forms[index + 1],),
+                group=group,
+                dw_builder=self._relay.postponed if name == "zero_bubble" else None,
+            )
+            for index in layout.stages_of(team.rank)
+        ]
+        kind: Any = {
+            "gpipe": pipelining.ScheduleGPipe,
+            "1f1b": pipelining.Schedule1F1B,
+            "interleaved": pipelining.ScheduleInterleaved1F1B,
+            "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+        }[name]
+        self._schedule = kind(
+            self._stages[0] if name in ("gpipe", "1f1b") else self._stages,
+            self._slots,
+            loss_fn=(lambda output, _: output.sum()) if training else None,
+            scale_grads=False,
+        )
+        self._device = device
+
+    def run(self, work: Work) -> None:
+        """Call ``work`` for each slot, of which there may be more than micro-batches."""
+        indices = torch.arange(self._slots, device="cpu")
+        starts = torch.zeros(self._slots, dtype=FRAME_DTYPE, device=self._device)
+        inputs = (starts,) if self._stages[0].is_first else ()
+        self._relay.work = work
+        try:
+            self._schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
+        finally:
+            del self._relay.work
+            for stage in self._stages:
+                stage.clear_runtime_states()
+
+
+def _slots(name: str, chunks: int, width: int) -> int:
+    """The fewest micro-batches, from ``chunks`` up, that torch's schedule accepts."""
+    slots = max(chunks, width)
+    while name in ("interleaved", "zero_bubble") and slots % (slots // width):
+        slots += 1
+    return slots
+
+
+class _Relay:
+    """Leads from the stages, which last, to the work of the current call."""
+
+    work: Work
+
+    def postponed(self) -> Callable[[], None]:
+        return self.work.postponed()
+
+
+class _Shell(nn.Module):
+    def __init__(self, relay: _Relay, stage: int) -> None:
+        super().__init__()
+        self._relay = relay
+        self._stage = stage
+
+    def forward(self, frame: Tensor, *, index: Tensor) -> Tensor:
+        work, microbatch = self._relay.work, int(index)
+        result = work.forward(self._stage, microbatch, frame)
+        if self._stage == 0:
+            frame = frame.detach().requires_grad_()  # Or torch would see no need for a backward.
+        backward = partial(work.backward, self._stage, microbatch)
+        return _Handover.apply(frame, [frame.new_zeros(1) if result is None else result], backward)
+
+
+class _Handover(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frame: Tensor, result: list[Tensor], backward: Any) -> Tensor:
+        ctx.run_backward = backward
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, frame: Tensor) -> Any:
+        run_backward, ctx.run_backward = ctx.run_backward, None
+        return run_backward(frame), None, None

@@ -1,0 +1,238 @@
+"""Save, load and gather the state of a ``DistributedPipe``, of which each rank has a part."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pipe_adapter.core import tree
+from pipe_adapter.core.keys import metadata_of, some, tagged, under, with_metadata
+from pipe_adapter.distributed import DistributedPipe
+from pipe_adapter.distributed.loading import own_entries, sharded_like
+from pipe_adapter.distributed.ties import is_sharded
+from pipe_adapter.state.dcp_storage import DcpStorage, NotWritten
+from pipe_adapter.state.entries import MODEL_ENTRIES, applying, collect
+from pipe_adapter.state.folder import current_generation, new_generation
+from pipe_adapter.state.names import PlainNames
+from pipe_adapter.state.optimizer import named_state_dict
+from pipe_adapter.state.values import encode, on_cpu
+
+_PLACEHOLDER = "."  # No parameter can have this name.
+_BY_PARAMETER = ("state", "group")
+
+
+def rank_state(model: nn.Module) -> "RankState | None":
+    """This rank's part if ``model`` is a ``DistributedPipe``, and None for any other model."""
+    model = PlainNames(model).model
+    if isinstance(model, DistributedPipe):
+        return RankState(model)
+    if any(isinstance(inner, DistributedPipe) for inner in model.modules()):
+        raise TypeError(
+            f"{type(model).__name__} holds a DistributedPipe, whose layers are on several ranks.\n"
+            "Pass the pipe itself."
+        )
+    return None
+
+
+class _Names(PlainNames):
+    def __init__(self, pipe: DistributedPipe) -> None:
+        super().__init__(pipe._share.layers)
+        self.placeholder = pipe._placeholder[0]
+
+    def parameters(self) -> dict[Tensor, list[str]]:
+        return super().parameters() | {self.placeholder: [_PLACEHOLDER]}
+
+
+class RankState:
+    """Every rank makes the same calls. If one fails, all raise."""
+
+    def __init__(self, pipe: DistributedPipe) -> None:
+        self._share = pipe._share
+        self._team = pipe._share.team
+        self._names = _Names(pipe)
+        self._order = {name: index for index, name in enumerate(pipe._names)}
+        self._first = {name: tie.names[0] for tie in self._share.ties for name in tie.names}
+        self._local = {name: tie.local_names[0] for tie in self._share.ties for name in tie.names}
+
+    def save(self, path: Path, optimizer: Optimizer | None) -> None:
+        team, call = self._team, _call("save_checkpoint", optimizer)
+        tensors: dict[str, Tensor] = {}
+        parts = team.gather(call, lambda: self._index(optimizer, tensors))
+        with ExitStack() as stack:
+
+            def begin() -> Any:
+                return None if team.rank else stack.enter_context(new_generation(path, "dcp"))
+
+            generation = team.gather(call, begin)[0]
+            folder = path / generation.folder.name
+            team.gather(call, partial(_require_shared, folder))
+            failure = None
+            with team.communicating():
+                try:
+                    DcpStorage().write(folder, tensors, team.everyone)
+                except NotWritten as error:
+                    failure = error
+            if failure is not None:
+                raise failure
+
+            def commit() -> None:
+                if team.rank == 0:
+                    generation.write_index(self._merged([parts[rank] for rank in team.row]))
+                    stack.close()
+
+            team.gather(call, commit)
+
+    def _index(self, optimizer: Optimizer | None, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        self._share.check_loaded()
+        index = {}
+        for key, value in collect(self._names, optimizer).items():
+            section, _, name = key.partition("/")
+            first = f"{section}/{self._first[name]}" if name in self._first else key
+            if section in _BY_PARAMETER and name != _PLACEHOLDER:
+                index[first] = encode(value, first, tensors)
+            elif isinstance(value, nn.Parameter) and first != key:
+                index[key] = {"tensor": first}
+            elif section not in _BY_PARAMETER:
+                index[key] = encode(value, key, tensors)
+        return index
+
+    def load(self, path: Path, optimizer: Optimizer | None) -> None:
+        with ExitStack() as stack:
+
+            def load() -> str:
+                with current_generation(path) as generation:
+                    index = generation.read_index()
+                    entries = generation.read(index, self._own_keys(index, optimizer))
+                fitted = self._fitted(entries, optimizer)
+                stack.enter_context(applying(fitted, self._names, optimizer))
+                return generation.folder.name
+
+            if len(set(self._team.gather(_call("load_checkpoint", optimizer), load).values())) > 1:
+                raise ValueError(
+                    f"the ranks found different checkpoints in {path}.\n"
+                    "Give all of them the same folder, on a file system that they share."
+                )
+        self._share.unloaded.clear()
+
+    def _own_keys(self, index: Mapping[str, Any], optimizer: Optimizer | None) -> list[str]:
+        if strays := [key for key in under(index, "model/") if _layer(key) not in self._order]:
+            raise RuntimeError(f"Unexpected key(s) in the checkpoint: {some(strays)}.")
+        names = {key: key.partition("/")[2] for key in index}
+        own = [k for k, n in names.items() if not n or n in self._local or self._share.holds(n)]
+        if optimizer is None:
+            return [key for key in own if key.startswith(MODEL_ENTRIES)]
+        return own + [key for key in index if key.startswith("group/")][:1]
+
+    def _fitted(self, entries: Mapping[str, Any], optimizer: Optimizer | None) -> dict[str, Any]:
+        """The entries under this rank's names, and sharded as its parameters are."""
+        fitted = {k: v for k, v in entries.items() if k.startswith(("module/", "optimizer"))}
+        fitted |= tagged("model/", own_entries(under(entries, "model/"), self._share))
+        parameters = dict(self._share.layers.named_parameters(remove_duplicate=False))
+        for section in _BY_PARAMETER:
+            for saved, value in under(entries, f"{section}/").items():
+                if self._share.holds(name := self._local.get(saved, saved)):
+                    shard = partial(sharded_like, parameters.get(name))
+                    fitted[f"{section}/{name}"] = tree.map_tensors(shard, value)
+        trained = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+        if any(parameter is self._names.placeholder for parameter in trained):
+            # So that a rank without parameters shows the same learning rate as the others.
+            fitted[f"group/{_PLACEHOLDER}"] = next(iter(under(entries, "group/").values()), {})
+        return fitted
+
+    def full_state_dict(self) -> OrderedDict[str, Any]:
+        def entries() -> dict[str, Any]:
+            self._share.check_loaded()
+            state = self._names.state_dict()
+            return tagged("model/", state) | tagged("module/", metadata_of(state))
+
+        found = self._merged(self._gathered("full_state_dict", entries))
+        state = under(found, "model/")
+        for tie in self._share.all_ties:
+            if saved := [name for name in tie.names if name in state]:
+                state.update(dict.fromkeys(saved, state[saved[0]]))
+        return with_metadata(state, under(found, "module/"))
+
+    def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
+        def entries() -> dict[str, Any]:
+            named = named_state_dict(optimizer, self._names.parameters())
+            for group in named["param_groups"]:
+                members = (self._first.get(name, name) for name in group["params"])
+                group["params"] = [name for name in members if name != _PLACEHOLDER]
+            state = {self._first.get(name, name): v for name, v in named.pop("state").items()}
+            return tagged("state/", state) | {"rest": named}
+
+        if not (parts := self._gathered("full_optimizer_state_dict", entries)):
+            return {}
+        groups: dict[tuple[int, str], dict[str, Any]] = {}
+        for part in parts:
+            for position, group in enumerate(part["rest"]["param_groups"]):
+                if members := group.pop("params"):
+                    merged = groups.setdefault((position, repr(group)), {**group, "params": []})
+                    names = dict.fromkeys(merged["params"] + members)
+                    merged["params"] = sorted(names, key=self._position)
+        ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+        state = under(self._merged(parts), "state/")
+        return {"state": state, **parts[0]["rest"], "param_groups": ordered}
+
+    def _gathered(self, call: str, entries: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+        """On rank 0, the entries of each rank of its replica; elsewhere nothing."""
+        team, own = self._team, {}
+
+        def keys() -> list[str]:
+            own.update(entries())
+            return list(own)
+
+        listed, kept = team.gather(call, keys), {}
+        with team.communicating():
+            for key, value in own.items() if self._share.sharded or team.replica == 0 else ():
+                whole = on_cpu(tree.map_tensors(_whole, value), copy_all=True)
+                if team.rank == 0:
+                    kept[key] = whole
+                elif team.replica == 0:
+                    dist.send_object_list([whole], 0, team.row_control)
+            if team.rank:
+                return []
+            received = partial(_received, team.row_control)
+            return [kept, *({key: received(r) for key in listed[r]} for r in team.row[1:])]
+
+    def _merged(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """The ranks' entries, in the order of the layers."""
+        merged = {key: value for part in parts for key, value in part.items()}
+        keys = sorted(merged, key=lambda key: self._position(key.partition("/")[2]))
+        return {key: merged[key] for key in keys}
+
+    def _position(self, name: str) -> int:
+        return self._order.get(_layer(name), -1)
+
+
+def _layer(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _call(name: str, optimizer: Optimizer | None) -> str:
+    return f"{name} with {'no optimizer' if optimizer is None else type(optimizer).__name__}"
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor
+
+
+def _received(group: Any, rank: int) -> Any:
+    box = [None]
+    dist.recv_object_list(box, rank, group)
+    return box[0]
+
+
+def _require_shared(folder: Path) -> None:
+    # Listing it makes a network file system look again.
+    if not (folder.parent.is_dir() and folder in folder.parent.iterdir()):
+        raise FileNotFoundError(
+            f"rank 0 began a checkpoint, but it does not show in {folder.parent}.\n"
+            "Give all ranks the same folder, on a file system that they share."
+        )
