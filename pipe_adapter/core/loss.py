@@ -15,7 +15,7 @@ LossFn = Callable[[Any, Any], Tensor]
 LossWeight = Callable[[Any], Any]
 
 _IGNORE_INDEX = -100  # torch's default, and the usual label for padding.
-_SETTINGS = ("reduction", "ignore_index", "weight")
+_SETTINGS = ("reduction", "ignore_index", "weight", "label_smoothing")
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
 
 
@@ -94,7 +94,14 @@ def _class_weight(target: Tensor, settings: dict[str, Any]) -> float:
     weight = settings.get("weight")
     if weight is None:
         return float(counted.sum())
-    return float(weight.detach().cpu().double()[target[counted].cpu().long()].sum())
+    total = float(weight.detach().cpu().double()[target[counted].cpu().long()].sum())
+    if not total and counted.any() and settings.get("label_smoothing"):
+        raise ValueError(
+            "A micro-batch holds only classes of weight 0, so its mean loss is undefined, yet with "
+            "label_smoothing it adds to the batch's.\nGive those classes a small weight, or mark "
+            "them with ignore_index."
+        )
+    return total
 
 
 def _warn_if_padded(targets: Sequence[Any], rows: Sequence[int]) -> None:

@@ -42,6 +42,8 @@ class Partitioning:
                 f"balance=[2, 2].\n{PLAN_HINT}"
             )
         self.stages = tuple(Stage.of(group) for group in cut(layers, sizes))
+        for stage in self.stages:
+            stage.training = module.training
         self.keys = [LayerKey(name, name) for name, _ in layers]
 
     def _keep_stages(self, devices: Devices | None) -> None:

@@ -3,9 +3,9 @@
 import json
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Trace:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = list(devices)
         self._spans: list[Span] = []
-        self._inputs = threading.local()
+        self._thread = threading.local()
         self._open = True
 
     @property
@@ -71,7 +71,7 @@ class Trace:
         device = self._devices[stage]
         if device.type == "cuda":  # Kernels run later than they are launched.
             torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter()
+        return perf_counter()
 
     # The engine's side.
 
@@ -83,11 +83,11 @@ class Trace:
         try:
             perform(action)
         finally:
-            self._inputs.nodes = ()
+            self._thread.inputs = ()
         self._spans.append(Span(*action, start, self._now(action.stage)))
 
     def note_inputs(self, inputs: Any) -> None:
-        self._inputs.nodes = [tensor.grad_fn for tensor in tree.tensors(inputs, objects=False)]
+        self._thread.inputs = [tensor.grad_fn for tensor in tree.tensors(inputs, objects=False)]
 
     def follow_backward(self, task: Task, outputs: Any) -> None:
         """Time the part of the user's ``backward()`` that belongs to ``task``."""
@@ -95,14 +95,19 @@ class Trace:
         spans: list[Span] = []
 
         def tick(*_: Any) -> None:
-            if self._open:
-                now = self._now(stage)
-                if not spans:
-                    spans.append(Span("backward", stage, microbatch, now, now))
-                    self._spans += spans
-                spans[0].end = now
+            if not self._open:
+                return
+            now = self._now(stage)
+            if not spans:
+                spans.append(Span("backward", stage, microbatch, now, now))
+                self._spans += spans
+            # Autograd may run other tasks' nodes in between, and their time is not this one's.
+            ticked, then = getattr(self._thread, "tick", (None, now))
+            if ticked is spans:
+                spans[0].end += now - then
+            self._thread.tick = spans, now
 
-        for node in nodes_behind(tree.tensors(outputs), self._inputs.nodes):
+        for node in nodes_behind(tree.tensors(outputs), self._thread.inputs):
             if not hasattr(node, "variable"):  # A parameter's node serves every micro-batch.
                 node.register_prehook(tick)
                 node.register_hook(tick)

@@ -90,8 +90,11 @@ class TrainingRun(Run):
         ready = {} if action is None else self.mail[action.microbatch].ready
         receive = self.engine.transport.receive
         gradients = [receive(g, tensor.device, ready.get(g.device)) for tensor, g in arrived]
-        if arrived:
-            self._backward([tensor for tensor, _ in arrived], gradients)
+        roots = [tensor for tensor, _ in arrived]
+        # The receiver's device needs its memory back now, not when this backward is over.
+        del cuts[:], arrived
+        if roots:
+            self._backward(roots, gradients)
 
     def _backward(self, roots: list[Tensor], gradients: list[Tensor]) -> None:
         if not self.call.state.autocasting:

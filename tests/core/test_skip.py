@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from pipe_adapter import Pipe
+from pipe_adapter.skip import Namespace, pop, skippable, stash, verify_skippables
+from tests.support import (
+    WORKER_EACH,
+    Pop,
+    Stash,
+    assert_same_gradients,
+    assert_trains_alike,
+    modes,
+    pair,
+)
+
+
+@skippable(stash=["skip"])
+class StashItself(nn.Module):
+    def forward(self, x):
+        yield stash("skip", x)
+        return x
+
+
+def test_works_in_a_plain_sequential():
+    inner, x = Namespace(), torch.randn(3)
+    model = nn.Sequential(Stash(), nn.ELU(), Stash().isolate(inner), Pop().isolate(inner), Pop())
+    verify_skippables(model)
+    assert_close(model(x), model[1](x) * model[1](x).tanh() * x.tanh())
+
+
+@modes
+def test_a_skip_goes_straight_to_the_device_that_pops_it(checkpoint, lazy, monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4), Stash(), nn.Linear(4, 4), nn.Sequential(Pop()))
+    pipe, plain = pair(model, [2, 1, 1], devices=["cpu", lazy, "cpu"], checkpoint=checkpoint)
+    transport, moves = pipe._engine.transport, []
+    receive = transport.receive
+
+    def counted(tensor, target, ready=None):
+        moves.extend([target.type] if tensor.device != target else [])
+        return receive(tensor, target, ready)
+
+    monkeypatch.setattr(transport, "receive", counted)
+    assert_trains_alike(pipe, plain, torch.randn(4, 4))
+    assert moves == ["lazy", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "fault"),
+    [
+        ([Stash], "no layer pops 'skip'"),
+        ([Pop, Stash], "no earlier layer"),
+        ([Stash, Pop, Pop], "no earlier layer"),
+        ([Stash, Pop, Stash, Pop], "stashes 'skip' again"),
+    ],
+)
+def test_unpaired_skips_are_refused(layers, fault):
+    model = nn.Sequential(*(layer() for layer in layers))
+    for check in (verify_skippables, lambda m: Pipe(m, [len(m)], devices=["cpu"])):
+        with pytest.raises(TypeError, match=fault):
+            check(model)
+
+
+@pytest.mark.parametrize(
+    ("commands", "error", "fault"),
+    [
+        ([], RuntimeError, "did not stash"),
+        ([stash("other", None)], RuntimeError, "cannot stash 'other'"),
+        ([pop("a")], RuntimeError, "cannot pop 'a'"),
+        ([42], TypeError, "not 42"),
+    ],
+)
+def test_a_layer_must_do_what_it_declares(commands, error, fault):
+    @skippable(stash=["a"])
+    class Layer(nn.Module):
+        def forward(self, x):
+            yield from (command for command in commands)
+            return x
+
+    with pytest.raises(error, match=fault):
+        Layer()(torch.ones(1))
+
+
+def test_a_write_to_a_stashed_tensor_is_the_plain_models_or_an_error(lazy):
+    def build(devices):
+        relu = nn.ReLU(inplace=True)
+        model = nn.Sequential(nn.Linear(4, 4), StashItself(), nn.Identity(), relu, Pop())
+        return pair(model, [2, 1, 1, 1], devices=devices, chunks=2, checkpoint="never")
+
+    x = torch.randn(4, 4)
+    pipe, plain = build(WORKER_EACH)
+    pipe(x).sum().backward()
+    plain(x).sum().backward()
+    assert_same_gradients(pipe, plain)
+    with pytest.raises(RuntimeError, match=r"Stage 2 writes in place.*\n.*inplace=False"):
+        pipe.train_step(x, target=x, loss_fn=nn.MSELoss())
+    with pytest.raises(RuntimeError, match="Stage 2 writes in place"):
+        build(["cpu", lazy, "cpu", "cpu"])[0](x)
