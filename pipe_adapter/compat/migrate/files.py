@@ -7,7 +7,7 @@ from pipe_adapter.compat.migrate.discover import load
 from pipe_adapter.compat.migrate.documents import Document
 from pipe_adapter.compat.migrate.program import parse, quick_parse
 from pipe_adapter.compat.migrate.project import Project
-from pipe_adapter.compat.migrate.references import MENTION
+from pipe_adapter.compat.migrate.references import mentions_old_pipe
 from pipe_adapter.compat.migrate.report import Remark, Unreadable
 from pipe_adapter.compat.migrate.rewrite import joined, rewrite
 
@@ -30,7 +30,7 @@ def migrate_file(path: Path, project: Project) -> Migration:
         document = load(path, data)
         lines, remarks = _rewrite(document, path, project)
     except Unreadable as error:
-        mentions = bool(MENTION.search(data.replace(b"\0", b"").decode("latin-1")))
+        mentions = mentions_old_pipe(data.replace(b"\0", b"").decode("latin-1"))
         place = document.place(error.line) if document else str(error.line)
         remark = Remark(error.line, f"left alone: {error}", todo=mentions)
         return Migration(path, data, data, "", [(place, remark)])
@@ -44,7 +44,7 @@ def migrate_file(path: Path, project: Project) -> Migration:
 def _rewrite(document: Document, path: Path, project: Project) -> tuple[list[str], list[Remark]]:
     text = joined(document.lines)
     try:
-        if not MENTION.search(text):
+        if not mentions_old_pipe(text):
             if quick_parse(text) is None:
                 parse(text)  # LibCST also knows the syntax of newer Pythons than this one.
             return document.lines, []

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import libcst as cst
 from libcst import metadata
@@ -62,6 +62,7 @@ class _Index(cst.CSTVisitor):
         self.nodes: list[Node] = []
         self.parents: dict[Node, Node] = {}
         self.slices: dict[Node, slice] = {}
+        self.by_kind: dict[type, list[Any]] = defaultdict(list)
         self._open: list[int] = []
 
     def on_visit(self, node: Node) -> bool:
@@ -69,6 +70,7 @@ class _Index(cst.CSTVisitor):
             self.parents[node] = self.nodes[self._open[-1]]
         self._open.append(len(self.nodes))
         self.nodes.append(node)
+        self.by_kind[type(node)].append(node)
         return True
 
     def on_leave(self, original_node: Node) -> None:
@@ -118,9 +120,14 @@ class Program:
         #: Names that are used where no rewrite reaches: other files, ``__all__``, quoted types.
         self.pinned = outside.names.union(*(re.findall(r"\w+", self.text(q)) for q in quoted))
 
+    def inside(self, node: Node) -> list[Node]:
+        """A node and everything in it, in source order."""
+        return self._index.nodes[self._index.slices[node]]
+
     def find(self, kind: type[N], within: Node | None = None) -> list[N]:
-        nodes = self._index.nodes[self._index.slices[within or self.module]]
-        return [node for node in nodes if isinstance(node, kind)]
+        if within is not None:
+            return [node for node in self.inside(within) if type(node) is kind]
+        return list(self._index.by_kind[kind])
 
     def parent(self, node: Node) -> Node:
         return self._index.parents[node]

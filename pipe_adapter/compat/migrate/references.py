@@ -10,11 +10,9 @@ from pipe_adapter.compat.migrate.program import Node, root_of
 from pipe_adapter.compat.migrate.report import Remark
 from pipe_adapter.compat.names import INTERNAL, NAMES, ROOTS, Refused, Served, is_replaced
 
-#: A file that this does not match has nothing to migrate.
-MENTION = re.compile(
-    r"fairscale|torchgpipe|\.\s*_?pipeline\b|torch\.distributed\s+import\b[^)=]*\b_?pipeline\b"
+_MENTION = re.compile(
+    r"torchgpipe|\._?pipeline\b|torch\.distributed\s+import\b[^)=]*\b_?pipeline\b"
 )
-
 _SEE = "Import what you need from pipe_adapter or pipe_adapter.compat instead."
 _LOOKS_UP = re.compile(r"import_module|__import__|find_spec|importorskip|\bpatch\b")
 
@@ -25,6 +23,13 @@ class Reference(NamedTuple):
     node: Node
     #: More than one if the name is imported in several ways, as in ``try`` and ``except``.
     targets: frozenset[Served]
+
+
+def mentions_old_pipe(text: str) -> bool:
+    """A quick test that spares most files the analysis. If it fails, nothing is to migrate."""
+    if "fairscale" in text and any(name in text for name in ("pipe", *NAMES["fairscale.nn"])):
+        return True
+    return _MENTION.search(text) is not None
 
 
 def look_up(path: str) -> Served | Refused | None:

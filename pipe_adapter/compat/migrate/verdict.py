@@ -177,7 +177,7 @@ class Judge:
     def _check_balance(self, balance: Node) -> None:
         queue = [balance]
         for node in queue:
-            if self.program.find(cst.Float, node) or self.program.find(cst.Divide, node):
+            if any(isinstance(n, cst.Float | cst.Divide) for n in self.program.inside(node)):
                 self._doubt(balance, "{} may hold floats, which the native Pipe refuses")
             for name in filter(self.program.bindings, self.program.find(cst.Name, node)):
                 origins = [o for o in self.flow.origins(name) if isinstance(o, _ARITHMETIC)]

@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 from pipe_adapter.compat.migrate.documents import split_lines
 from pipe_adapter.compat.migrate.program import Outside
-from pipe_adapter.compat.migrate.references import MENTION
+from pipe_adapter.compat.migrate.references import mentions_old_pipe
 from pipe_adapter.compat.migrate.rewrite import rewrite
 
 TORCH = "torch.distributed.pipeline.sync"
@@ -21,10 +21,10 @@ def clean(source):
 
 def migrated(source):
     """Migrate some code, and check that a second run changes nothing."""
-    assert MENTION.search(source) or "pipelining" in source
     lines, remarks = rewrite(split_lines(clean(source)), Outside())
     code = "".join(lines)
-    if MENTION.search(code):
+    assert mentions_old_pipe(source) or (code, remarks) == (clean(source), [])
+    if mentions_old_pipe(code):
         assert "".join(rewrite(split_lines(code), Outside()).lines) == code
     return Result(
         code,

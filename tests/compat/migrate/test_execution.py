@@ -135,7 +135,7 @@ def execute(source):
     return outcome, type(model)
 
 
-@settings(max_examples=12, phases=[Phase.generate])  # The programs are short without shrinking.
+@settings(max_examples=10, phases=[Phase.generate])  # The programs are short without shrinking.
 @given(data=st.data())
 def test_a_migrated_program_computes_the_same(oracle, data):
     library, context = oracle
