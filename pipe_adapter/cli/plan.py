@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="SHAPE[:DTYPE]",
-        help="the whole batch, such as 32x512:int64 (default float32); repeat it for more inputs",
+        help="the whole batch, such as 32x512:int64 (default: the weights' dtype); may repeat",
     )
     add("--stages", type=int, help="the number of stages (default: as many as --balance has)")
     add("--memory", metavar="SIZE", help="such as 24GiB, or one for each stage: 16GiB,24GiB")
@@ -61,10 +61,12 @@ def main(args: argparse.Namespace) -> int:
         _check_picture(Path(args.plot))
     with _reported(ValueError, TypeError, LayerError):
         stages = _stage_count(args)
-        sample = tuple(Chunk(_parse_input(text), args.batch_dim) for text in args.input)
+        inputs = list(map(_parse_input, args.input))
         # What the user's code prints must not end up in the JSON.
         with redirect_stdout(sys.stderr), _importing_nearby(args.model):
-            ours, theirs = _plans(_build(args.model, args.measure), sample, stages, args)
+            module = _build(args.model, args.measure)
+            sample = tuple(Chunk(_blank(*form, module), args.batch_dim) for form in inputs)
+            ours, theirs = _plans(module, sample, stages, args)
 
     if args.json:
         print(json.dumps(report.as_json(ours, theirs), indent=2))
@@ -111,16 +113,22 @@ def _stage_count(args: argparse.Namespace) -> int:
     return count
 
 
-def _parse_input(text: str) -> Tensor:
+def _parse_input(text: str) -> tuple[list[int], torch.dtype | None]:
     shape, _, name = text.strip().partition(":")
-    dtype = vars(torch).get(name.removeprefix("torch.") or "float32")
+    dtype = vars(torch).get(name.removeprefix("torch."))
     sizes = re.split("[xX,\N{MULTIPLICATION SIGN}]", shape)
     if not all(re.fullmatch(r"\s*[1-9]\d{0,17}\s*", size) for size in sizes):
         raise CommandError(f"--input {text!r} is no shape. Write it like 32x512 or 32x512:int64.")
-    if not isinstance(dtype, torch.dtype):
+    if name and not isinstance(dtype, torch.dtype):
         raise CommandError(f"--input {text!r} names no dtype. Use one such as float32 or int64.")
+    return [int(size) for size in sizes], dtype
+
+
+def _blank(shape: list[int], dtype: torch.dtype | None, module: Any) -> Tensor:
+    weights = module.parameters() if isinstance(module, nn.Module) else ()
+    dtype = dtype or next((w.dtype for w in weights if w.is_floating_point()), None)
     with _reported(RuntimeError):  # More elements than torch can count.
-        return torch.empty([int(size) for size in sizes], dtype=dtype, device="meta")
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipe_adapter.core import tree
 from pipe_adapter.core.torch_compat import version
-from pipe_adapter.planning.costs import BackwardPeak, Given, Holding, LayerCost, Taken
+from pipe_adapter.planning.costs import BackwardPeak, Given, LayerCost, Taken
 from pipe_adapter.planning.ledger import Block, Event, Ledger, peak, size_of
 from pipe_adapter.planning.trial import Trial
 
@@ -16,10 +16,8 @@ Origin = tuple[int, int]
 """The ``age`` and ``slot`` of a :class:`Taken`."""
 
 
-def observe(
-    trial: Trial, origins: Sequence[Origin], holdings: tuple[Holding, ...]
-) -> tuple[LayerCost, Any]:
-    """Return the layer's cost, with its time in FLOPs, and its (output, stashed values)."""
+def observe(trial: Trial, origins: Sequence[Origin]) -> tuple[LayerCost, Any]:
+    """Return the layer's cost, in FLOPs and with no holdings, and its (output, stashed values)."""
     ledger = Ledger()
     inputs = tree.tensors((trial.args, trial.popped))
     versions = list(map(version, inputs))
@@ -51,7 +49,7 @@ def observe(
         return BackwardPeak(peak(events, ends, kept, cache), peak(events, ends, kept, cache | edge))
 
     cost = LayerCost(
-        holdings=holdings,
+        holdings=(),
         takes=_takes(inputs, taken, origins, saved),
         gives=_gives(results, given, taken, saved),
         inner=sum(block.size for block in inner),

@@ -1,7 +1,7 @@
 """``plan``: choose the number of micro-batches, then the cuts and what to recompute."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ class Planner:
         check_stages(stages, len(survey.layers))
         self._survey, self._stages = survey, int(stages)
         self._limits = None if memory_limit is None else parse_limits(memory_limit, self._stages)
-        self._bounds = self._limits or [math.inf] * self._stages
+        self._bounds: Sequence[float] = self._limits or [math.inf] * self._stages
         self._schedule = _one_of(SCHEDULES, schedule, "schedule")
         self._optimizer = OPTIMIZERS[_one_of(OPTIMIZERS, optimizer, "optimizer")]
         self._problems: dict[int, Problem] = {}

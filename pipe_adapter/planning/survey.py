@@ -12,10 +12,11 @@ from pipe_adapter.core import keywords, microbatch, torch_compat, tree
 from pipe_adapter.core.devices import parse_devices, physical
 from pipe_adapter.core.layers import splittable_layers
 from pipe_adapter.core.skip import skip_routes, skippables_in
-from pipe_adapter.planning.costs import Holding, LayerCost
+from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.holdings import holdings_of
 from pipe_adapter.planning.ledger import size_of
-from pipe_adapter.planning.observe import observe
+from pipe_adapter.planning.likeness import likeness
+from pipe_adapter.planning.observe import Origin, observe
 from pipe_adapter.planning.standins import standing_in
 from pipe_adapter.planning.trial import Trial
 
@@ -60,6 +61,7 @@ class Survey:
             for index, layer in enumerate(self.layers)
         ]
         self._holdings = holdings_of(self.layers, taken)
+        self._seen: dict[Hashable, tuple[LayerCost, Any]] = {}
 
     def costs(self, chunks: int) -> list[LayerCost]:
         """Each layer's cost on the first of ``chunks`` micro-batches, and last the loss's."""
@@ -71,16 +73,16 @@ class Survey:
             layers = zip([*self.layers, _Loss()], [*self._holdings, ()], strict=True)
             for index, (layer, holdings) in enumerate(layers):
                 try:
-                    costs.append(self._run(index, layer, holdings, waiting, kwargs))
+                    cost = self._run(index, layer, waiting, kwargs)
                 except Exception as error:
                     raise self._failure(index, layer, error) from error
+                costs.append(replace(cost, holdings=holdings))
         return costs
 
     def _run(
         self,
         index: int,
         layer: nn.Module,
-        holdings: tuple[Holding, ...],
         waiting: dict[Hashable, _Made],
         kwargs: dict[str, Any],
     ) -> LayerCost:
@@ -92,21 +94,31 @@ class Survey:
             for value, maker, slots in arrived.values()
             for tensor, slot in zip(tree.tensors(value), slots, strict=True)
         }
-        popped = {key: value for key, (value, _, _) in arrived.items()}
+        popped: dict[Hashable, Any] = {key: value for key, (value, _, _) in arrived.items()}
         args = popped.pop(_VALUE)
         target, chosen = keywords.route(layer, kwargs, len(args))
         trial = Trial(target, self.device, args, popped, chosen)
-        with standing_in(target, self._stand_in), _countable(target, self.measure):
+        key = likeness((target, args, popped, chosen, tuple(origins.values())))
+        if self.measure or key not in self._seen:
+            cost, results = self._try(trial, list(origins.values()))
+            if not (self.measure or cost.writes_input):
+                self._seen[key] = cost, results
+        else:
+            cost, results = self._seen[key]
+        waiting.update(_made({_VALUE: (results[0],), **results[1]}, index))
+        return cost
+
+    def _try(self, trial: Trial, origins: list[Origin]) -> tuple[LayerCost, Any]:
+        with standing_in(trial.layer, self._stand_in), _countable(trial.layer, self.measure):
             if not self.module.training:
-                _train(target)
+                _train(trial.layer)
             spare = trial.copy() if self.measure else None
-            cost, (output, stashed) = observe(trial, list(origins.values()), holdings)
+            cost, results = observe(trial, origins)
             if spare is not None:
                 forward, backward = spare.nanoseconds()
                 cost = replace(cost, forward_time=forward, backward_time=backward)
             torch.clear_autocast_cache()
-        waiting.update(_made({_VALUE: (output,), **stashed}, index))
-        return cost
+        return cost, results
 
     @contextmanager
     def _surroundings(self) -> Iterator[None]:
@@ -120,6 +132,7 @@ class Survey:
             if not self.measure:
                 stack.enter_context(torch_compat.meta_tensors())
             stack.callback(torch.clear_autocast_cache)
+            stack.callback(self._seen.clear)
             yield
 
     def _stand_in(self, tensor: Tensor) -> Tensor:

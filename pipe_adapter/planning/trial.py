@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from pipe_adapter.core import tree
 from pipe_adapter.core.task import StageContext, Task, run_as
 from pipe_adapter.core.thread_state import ThreadState
 from pipe_adapter.core.traits import traits_of
+from pipe_adapter.engine.graph import nodes_behind
 
 _REPEATS = 3
 
@@ -26,12 +27,12 @@ class Trial:
     args: tuple[Any, ...]
     popped: dict[Hashable, Any]
     kwargs: dict[str, Any]
+    _anchor: Tensor = field(default_factory=lambda: torch.empty(0, requires_grad=True))
 
     def forward(self) -> tuple[Any, Tensor | None]:
         """Return the (output, stashed values) as new leaves, and a root for :meth:`backward`."""
-        anchor = torch.empty(0, requires_grad=True)
         args, skips, kwargs = tree.map_tensors(
-            lambda t: _Entry.apply(anchor, t.detach()) if t.requires_grad else t,
+            lambda t: _Entry.apply(self._anchor, t.detach()) if t.requires_grad else t,
             (self.args, self.popped, self.kwargs),
             fresh=True,
         )
@@ -42,10 +43,16 @@ class Trial:
         return tree.map_tensors(_leaf, results), _Exit.apply(*tracked) if tracked else None
 
     def backward(self, root: Tensor | None) -> None:
-        if root is not None:
-            state = ThreadState.capture([self.device])
-            with replace(state, autocast=dict.fromkeys(state.autocast)).applied():
-                root.backward(torch.empty(0))
+        if root is None:
+            return
+        own = [self._anchor, *(p for p in self.layer.parameters() if p.requires_grad)]
+        leaves = {node.variable for node in nodes_behind([root]) if hasattr(node, "variable")}
+        # A weight that the layer uses without holding it has no stand-in, and must get no
+        # gradient. `inputs` is for that case alone, as reentrant checkpoints refuse it.
+        inputs = own if leaves.difference(own) else None
+        state = ThreadState.capture([self.device])
+        with replace(state, autocast=dict.fromkeys(state.autocast)).applied():
+            root.backward(torch.empty(0), inputs=inputs)
 
     def copy(self) -> "Trial":
         """The same trial on copies of the inputs, which the layer may overwrite."""

@@ -19,7 +19,7 @@ def build():
     return nn.Sequential(OrderedDict(zip(["$\\\\embed$", *"abcd", "head"], layers)))
 
 def huge():
-    return nn.Sequential(*(nn.Linear(2**20, 2**20) for _ in range(2)))
+    return nn.Sequential(*(nn.Linear(2**20, 2**20) for _ in range(2))).bfloat16()
 
 def broken():
     raise KeyError("width")
@@ -62,7 +62,8 @@ def test_it_prints_what_plan_prints(run):
 def test_a_file_is_built_on_the_meta_device(run):
     status, output, _ = run("planned_model.py:huge --input 2x1048576 --stages 2 --json")
     assert status == 0
-    assert json.loads(output)["layers"][0]["parameters"] == 4 * (2**40 + 2**20)
+    first = json.loads(output)["layers"][0]
+    assert (first["parameters"], first["saved"]) == (2 * (2**40 + 2**20), 2 * 2**20)
 
 
 @needs_plan

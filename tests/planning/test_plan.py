@@ -116,6 +116,27 @@ class TestCosts:
             assert plan(model.eval(), tokens.clone(), stages=2, chunks=2) == real
         assert pickle.loads(pickle.dumps(real)) == real
 
+    def test_only_layers_that_are_alike_share_a_run(self):
+        runs = []
+
+        class Counted(nn.Module):
+            def __init__(self, p=0.5, repeats=1):
+                super().__init__()
+                self.linear, self.dropout, self.repeats = nn.Linear(8, 8), nn.Dropout(p), [repeats]
+
+            def forward(self, x):
+                runs.append(1)
+                for _ in range(self.repeats[0]):
+                    x = self.dropout(self.linear(x))
+                return x
+
+        others = [Counted(p=0.0), Counted(repeats=2), Counted().eval()]
+        others.append(Counted().requires_grad_(False))
+        model = nn.Sequential(Counted(), Counted(), Counted(), *others)
+        layers = plan(model, torch.ones(2, 8), stages=1).layers
+        assert len(runs) == len(model) - 1  # The first differs: its input needs no gradient.
+        assert layers == plan(model, torch.ones(2, 8), stages=1, measure=True).layers
+
     def test_keywords_reach_the_layers(self):
         model, x = models.encoder(2, 8, 2, 8), torch.ones(4, 6, 8)
         masks = {"src_mask": NoChunk(torch.ones(6, 6)), "src_key_padding_mask": torch.ones(4, 6)}
@@ -169,6 +190,15 @@ def test_everything_is_left_untouched(measure, fails):
     assert (model[1].calls, model[1].seen, model[1].table) == (0, [], None)
     assert not any(module.training for module in model.modules())
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+@needs_plan
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_weight_that_a_layer_only_refers_to_gets_no_gradient(measure):
+    first = nn.Linear(4, 4)
+    model = nn.Sequential(first, Apply(lambda x: x @ first.weight))
+    plan(model, torch.ones(2, 4), stages=1, measure=measure)
+    assert first.weight.grad is None
 
 
 @needs_plan

@@ -1,0 +1,53 @@
+"""Tell when two trials must go the same way on meta tensors, so that only one has to run."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter.core.torch_compat import storage_id
+
+_BY_VALUE = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
+
+
+class _Same:
+    """Equal only for the same object, which it keeps alive so that its id is not used again."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+
+def likeness(value: Any) -> Hashable:
+    """Equal for modules and inputs that differ in nothing but their tensors' values.
+
+    Any object that is not understood, such as a hook or a config, has to be the very same.
+    """
+    seen: dict[int, int] = {}
+    storages: dict[int, int] = {}
+
+    def visit(node: Any) -> Hashable:
+        kind = type(node)
+        if kind in _BY_VALUE:
+            return kind, node
+        if kind is tuple:
+            return kind, *map(visit, node)
+        if id(node) in seen:
+            return seen[id(node)]
+        seen[id(node)] = len(seen)
+        if isinstance(node, Tensor) and node.layout == torch.strided:
+            storage = storages.setdefault(storage_id(node), len(storages))
+            return kind, node.shape, node.stride(), node.dtype, node.requires_grad, storage
+        if isinstance(node, nn.Module):
+            return kind, visit(vars(node))
+        if isinstance(node, dict):
+            return kind, *((key, visit(item)) for key, item in node.items())
+        return (kind, *map(visit, node)) if kind in (list, set) else _Same(node)
+
+    return visit(value)
