@@ -18,7 +18,7 @@ from pipe_adapter.pipe import Pipe
 
 def halves_of(whole: Pipe, encoder_size: int) -> tuple["Encoder", "Decoder"]:
     """Cut ``whole`` after ``encoder_size`` layers. Every layer stays where it is."""
-    layers = list(whole)
+    layers: list[Any] = list(whole)
     front, back = Placement(whole.balance, whole.devices).cut(encoder_size)
     front.balance[-1] += 1
     encoder = _pipe([*layers[:encoder_size], _BatchFirst()], front, whole.chunks)

@@ -128,7 +128,8 @@ def is_pipeline(keys: Iterable[str]) -> bool:
 
 
 def is_fused_copy(key: str) -> bool:
-    return bool(match := _LAYER.fullmatch(key)) and match[3] in FUSED_COPIES
+    match = _LAYER.fullmatch(key)
+    return match is not None and match[3] in FUSED_COPIES
 
 
 def layer_counts(keys: Collection[str]) -> tuple[int, int]:
@@ -157,7 +158,7 @@ def key_map(keys: Collection[str], form: Form | None) -> dict[str, Origin]:
     names = plain_names(keys)
     order = _PLAIN_ORDER if form is None else _PIPELINE_ORDER
     paths = {} if form is None else form.paths()
-    origins = {}
+    origins: dict[str, Origin] = {}
     for name in sorted(names, key=lambda name: _rank(name, order)):
         if form is not None and name in form.tables:
             chunks = form.table_keys(name)

@@ -132,8 +132,7 @@ class Settings:
             )
 
     def become_pipeline(self, arch: str | None = None) -> None:
-        if arch is None and not is_pipeline_arch(arch := self.arch):
-            arch = (arch if arch in _TWINS else _TWINS[0]) + _SUFFIX
+        arch = arch or self._twin() + _SUFFIX
         self.update(
             _name=arch,
             arch=arch,
@@ -144,8 +143,7 @@ class Settings:
         )
 
     def become_ordinary(self, arch: str | None = None) -> None:
-        if arch is None and (arch := str(self.arch).removesuffix(_SUFFIX)) not in _TWINS:
-            arch = _TWINS[0]
+        arch = arch or self._twin()
         self.update(
             _name=arch,
             arch=arch,
@@ -153,6 +151,11 @@ class Settings:
             **dict.fromkeys(("pipeline_balance", "pipeline_devices", *HALF_FLAGS)),
             **{name: type(self.get(name))() for name in _IGNORED_BY_PIPELINE if self.get(name)},
         )
+
+    def _twin(self) -> str:
+        """The nearest architecture that fairseq has in both forms."""
+        arch = str(self.arch).removesuffix(_SUFFIX)
+        return arch if arch in _TWINS else _TWINS[0]
 
 
 def _tables(sections: Iterable[Any]) -> list[MutableMapping[str, Any]]:
