@@ -1,3 +1,6 @@
+import atexit
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -26,6 +29,10 @@ def real(ours, request):
     except ModuleNotFoundError:
         pytest.skip(f"needs the real Pipe of {ours.dialect}")
     assert not library.Pipe.__module__.startswith(pipe_adapter.__name__)
+    if ours.dialect == "fairscale":
+        # One of its pipes that a traceback keeps alive would wait for dead threads at exit.
+        pipeline = import_module("fairscale.nn.pipe.pipeline").Pipeline
+        atexit.register(setattr, pipeline, "__del__", lambda self: None)
     if ours.dialect == "torch":
         request.getfixturevalue("rpc")
     return library
