@@ -270,7 +270,9 @@ class TestThreadState:
 @pytest.mark.slow
 @needs_torch(2, 3)
 @layouts
-@pytest.mark.parametrize("how", ["wrapped layers", "layers", "stages", "pipe"])
+@pytest.mark.parametrize(
+    "how", ["wrapped layers", "layers", pytest.param("stages", marks=needs_torch(2, 10)), "pipe"]
+)
 def test_compiled(devices, how):
     runs = []
 

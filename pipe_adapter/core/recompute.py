@@ -18,7 +18,7 @@ from pipe_adapter.core.errors import warn
 from pipe_adapter.core.skip import skippables_in
 from pipe_adapter.core.snapshot import ModuleSnapshot, exact_copy
 from pipe_adapter.core.task import Task, run_as
-from pipe_adapter.core.torch_compat import graph_may_be_reused, storage_id, version
+from pipe_adapter.core.torch_compat import graph_may_be_reused, is_traced, storage_id, version
 
 _WAY_OUT = "Use checkpoint='never', or a checkpoint list without that layer."
 
@@ -49,7 +49,7 @@ class _Saved:
 
     def __init__(self, tensor: Tensor) -> None:
         # Detached, as a saved output would otherwise refer to its own graph and never be freed.
-        self.tensor: Tensor | None = tensor.detach()
+        self.tensor: Tensor | None = tensor.detach() if tensor.requires_grad else tensor
         self.version = version(tensor)
         self.form = (None if tensor.is_nested else tensor.shape, tensor.dtype)
         self.dropped = False
@@ -130,7 +130,8 @@ class _Recomputation:
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
-        self._saved.append(weakref.ref(saved))
+        if not is_traced(tensor):
+            self._saved.append(weakref.ref(saved))
         return saved
 
     def _unpack(self, saved: _Saved) -> Tensor:
@@ -161,8 +162,10 @@ class _Recomputation:
         again: list[_Saved] = []
 
         def pack(tensor: Tensor) -> _Saved:
-            again.append(_Saved(tensor))
-            return again[-1]
+            saved = _Saved(tensor)
+            if not is_traced(tensor):
+                again.append(saved)
+            return saved
 
         with ExitStack() as stack:
             # Autocast's cache would keep a cast of these inputs until the whole step ends.
@@ -207,7 +210,8 @@ class _Recomputation:
         return RuntimeError(
             f"In {task}, the forward went another way than the first time ({how}), so the "
             "gradients would be wrong. A layer depends on something outside its inputs, attributes "
-            f"and torch's generators, such as a global variable.\n{_WAY_OUT}"
+            "and torch's generators, such as a global variable; or torch.compile chose another "
+            f"graph, which dynamic=False prevents.\n{_WAY_OUT}"
         )
 
 

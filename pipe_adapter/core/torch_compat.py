@@ -26,6 +26,7 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _TABLES = ("_modules", "_parameters", "_buffers")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -50,7 +51,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}") for name in _FORWARD_HOOKS)
+    return any(map(vars(nn.modules.module).get, _GLOBAL_HOOKS))
 
 
 def twin(module: nn.Module, cls: type[M]) -> M:
@@ -108,6 +109,11 @@ def storage_id(tensor: Tensor) -> int:
         return id(tensor)
     storage = tensor.untyped_storage() if TORCH_VERSION >= (2, 0) else tensor.storage()
     return storage._cdata
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this is one of the stand-ins that ``torch.compile`` runs a layer on to trace it."""
+    return type(tensor) is not Tensor and type(tensor).__module__.startswith("torch._subclasses")
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

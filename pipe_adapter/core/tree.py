@@ -16,10 +16,14 @@ _ATOMS = (Tensor, type(None), int, float, str, torch.Size, ModuleType)
 
 
 def children(value: Any, objects: bool = True) -> dict[Any, Any] | None:
-    """What ``value`` holds, by index, key or attribute; None if it is no container.
+    """A new dict of what ``value`` holds, by index, key or attribute; None for a leaf.
 
     With ``objects``, an object of any other class counts too, if it holds a tensor.
     """
+    if type(value) is tuple:
+        return dict(enumerate(value))
+    if type(value) is dict:
+        return value.copy()
     if isinstance(value, _ATOMS):
         return None
     if isinstance(value, tuple | list):
@@ -39,6 +43,10 @@ def children(value: Any, objects: bool = True) -> dict[Any, Any] | None:
 
 def rebuild(like: Any, items: dict[Any, Any]) -> Any:
     """A new container of the same class as ``like`` that holds ``items``."""
+    if type(like) is dict:
+        return items
+    if type(like) is tuple:
+        return tuple(items.values())
     if isinstance(like, tuple):
         return getattr(like, "_make", type(like))(items.values())
     other = copy.copy(like)
@@ -69,11 +77,14 @@ def _map(
         return function(node)
     if id(node) in parents:
         return node
-    path = (*parents, id(node))
-    mapped = {key: _map(function, item, objects, fresh, path) for key, item in items.items()}
-    if fresh or any(mapped[key] is not item for key, item in items.items()):
-        return rebuild(node, mapped)
-    return node
+    changed = fresh
+    for key, item in items.items():
+        if isinstance(item, _ATOMS):  # Most are, and this runs for every task.
+            items[key] = function(item)
+        else:
+            items[key] = _map(function, item, objects, fresh, (*parents, id(node)))
+        changed = changed or items[key] is not item
+    return rebuild(node, items) if changed else node
 
 
 def map_tensors(

@@ -21,6 +21,9 @@ class ForwardRun(Run):
         super().__init__(engine, request, Call(engine, request))
         self._outputs: list[Any] = [None] * len(self.pieces)
         self._one_home = len(set(self.homes)) == 1
+        self._inputs_are_ready = not self.copies_inputs and all(
+            tensor.device == self.homes[0] for tensor in tree.tensors(self.pieces[0][0])
+        )
         self._branches: dict[tuple[int, int], Tensor] = {}
         if self.call.state.grad and not torch_compat.is_transformed():
             self._branch_shared_tensors()
@@ -31,7 +34,8 @@ class ForwardRun(Run):
         return self._outputs
 
     def taker(self, stage: int, microbatch: int) -> Callable[[Tensor, int], Tensor] | None:
-        return None if stage and self._one_home else partial(self._take, stage, microbatch)
+        as_it_is = self._one_home if stage else self._inputs_are_ready
+        return None if as_it_is else partial(self._take, stage, microbatch)
 
     def _take(self, stage: int, microbatch: int, tensor: Tensor, sender: int) -> Tensor:
         taken = self.moved(tensor, stage, microbatch)
@@ -39,18 +43,14 @@ class ForwardRun(Run):
             taken = tensor.clone()
         return taken if microbatch else self.inherit_dim(tensor, taken)
 
-    def send(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> None:
-        if self.has_streams and self.homes[stage] != self.homes[receiver]:
-            is_skip = VALUE not in letter
+    def dispatched(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> Letter:
+        def depart(tensor: Tensor) -> Tensor:
+            sent = self.engine.transport.send(tensor, self.homes[receiver])
+            if VALUE not in letter and sent is not tensor:
+                self.mail[microbatch].guard(sent)
+            return sent if microbatch else self.inherit_dim(tensor, sent)
 
-            def depart(tensor: Tensor) -> Tensor:
-                sent = self.engine.transport.send(tensor, self.homes[receiver])
-                if is_skip and sent is not tensor:
-                    self.mail[microbatch].guard(sent)
-                return sent if microbatch else self.inherit_dim(tensor, sent)
-
-            letter = tree.map_tensors(depart, letter)
-        super().send(letter, stage, receiver, microbatch)
+        return tree.map_tensors(depart, letter)
 
     def stand_in(self, tensor: Tensor, stage: int) -> Tensor:
         branch = self._branches.get((id(tensor), stage), tensor)

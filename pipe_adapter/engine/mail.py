@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,18 +41,21 @@ class Mail:
 
     def collect(self, receiver: int, take: Callable[[Tensor, int], Tensor] | None) -> Letter:
         """All that was sent to ``receiver``, with each tensor put through ``take(it, sender)``."""
-        aliased = self._aliased() if take is not None else ()
         contents: Letter = {}
+        if take is None:
+            for letter in self._letters.pop(receiver).values():
+                contents.update(letter)
+            return contents
+        aliased = self._aliased()
+
+        def guarded(sender: int, tensor: Tensor) -> Tensor:
+            taken = take(tensor, sender)
+            if aliased and taken is not tensor and storage_id(tensor) in aliased:
+                return self.guard(countable(taken))
+            return taken
+
         for sender, letter in self._letters.pop(receiver).items():
-
-            def guarded(tensor: Tensor, sender: int = sender) -> Tensor:
-                assert take is not None
-                taken = take(tensor, sender)
-                if aliased and taken is not tensor and storage_id(tensor) in aliased:
-                    taken = self.guard(countable(taken))
-                return taken
-
-            contents.update(letter if take is None else tree.map_tensors(guarded, letter))
+            contents.update(tree.map_tensors(partial(guarded, sender), letter))
         return contents
 
     def guard(self, copy: Tensor) -> Tensor:

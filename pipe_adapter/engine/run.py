@@ -55,8 +55,9 @@ class Run:
         """Deal with the last stage's output."""
         raise NotImplementedError
 
-    def send(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> None:
-        self.mail[microbatch].post(stage, receiver, letter)
+    def dispatched(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> Letter:
+        """The sender's share of the work on a letter that may go from one GPU to another."""
+        return letter
 
     def perform(self, action: Action) -> None:
         self.forward(action.stage, action.microbatch)
@@ -96,7 +97,7 @@ class Run:
         skips = mail.collect(stage, self.taker(stage, microbatch))
         value = skips.pop(VALUE)
         args = context.arguments(value) if stage else value
-        if plan.loans and microbatch == 0:
+        if microbatch == 0:
             self._bind_loans(plan)
         task = Task(context, microbatch, skips)
 
@@ -108,12 +109,15 @@ class Run:
                 output = self._compute(plan, task, args)
         mail.check_writes(stage)
 
-        if stage < self.last:
-            letters: dict[int, Letter] = {stage + 1: {VALUE: output}}
-            for key, stashed in skips.items():
-                letters.setdefault(plan.pops[key], {})[key] = stashed
-            for receiver, letter in letters.items():
-                self.send(letter, stage, receiver, microbatch)
+        if stage == self.last:
+            return
+        letters: dict[int, Letter] = {stage + 1: {VALUE: output}}
+        for key, stashed in skips.items():
+            letters.setdefault(plan.pops[key], {})[key] = stashed
+        for receiver, letter in letters.items():
+            if self.has_streams:
+                letter = self.dispatched(letter, stage, receiver, microbatch)
+            mail.post(stage, receiver, letter)
 
     def _surroundings(self, plan: StagePlan, microbatch: int) -> ExitStack:
         with ExitStack() as stack:
@@ -132,7 +136,9 @@ class Run:
         if task.index < plan.recomputed_microbatches:
             output = recomputed(task, plan.module, args, kwargs)
         else:
-            output = run_as(task, plan.module, args, kwargs)
+            # A stock stage has no hooks, so going through `__call__` would only take time.
+            function = plan.module.forward if task.stage.traits.stock else plan.module
+            output = run_as(task, function, args, kwargs)
         for name, tensor, seen in watched:
             if version(tensor) != seen:
                 raise RuntimeError(

@@ -59,8 +59,8 @@ class TrainingRun(Run):
             return torch.zeros((), device=self.homes[-1])
         losses = torch.stack(list(self._losses.values()))
         precise = losses.to(torch.promote_types(losses.dtype, torch.float32))
-        shares = precise.new_tensor([self._shares[index] for index in self._losses])
-        return (precise * shares).sum().to(losses.dtype)
+        shares = torch.tensor([self._shares[i] for i in self._losses], dtype=precise.dtype)
+        return (precise * shares.to(precise.device)).sum().to(losses.dtype)
 
     def perform(self, action: Action) -> None:
         _, stage, microbatch = action

@@ -21,6 +21,7 @@ from tests.support import (
     gradients,
     layouts,
     mlp,
+    needs_torch,
     on_microbatches,
     pair,
 )
@@ -207,6 +208,7 @@ def test_a_forward_that_cannot_be_repeated_keeps_its_activations(layers, balance
     assert_same_gradients(pipe, plain)
 
 
+@needs_torch(2, 3)  # Before that, the plain model refuses two such forwards too.
 def test_a_forward_that_writes_to_its_parameter():
     pipe, plain = pair(nn.Sequential(nn.Embedding(5, 4, max_norm=1.0), nn.Tanh()), [2], **ALWAYS)
     with pytest.warns(UserWarning, match=r"writes to the parameter Embedding\.weight"):
