@@ -19,7 +19,7 @@ _ADD_NOTHING = (
     *_CONTAINERS,
     *_COPIES,
     *("enumerate", "len", "print", "balance_by_size", "balance_by_time", "verify_skippables"),
-    *("FairscalePipe", "GPipe", "TorchPipe"),
+    *("torch_balance_by_size", "torch_balance_by_time", "FairscalePipe", "GPipe", "TorchPipe"),
 )
 
 #: Single items, and containers whose items are all taken.

@@ -179,6 +179,7 @@ CONTAINERS = [
     "def grow(ls): ls += [LAYER]\nls = []\ngrow(ls)\nm = nn.Sequential(*ls)",
     "m.add_module('a', LAYER)",
     "m[0] = LAYER",
+    f"from {TORCH}._balance import balance_by_time as cost\nm[0] = LAYER\ncost(2, m, x)",
     "m.extra = LAYER",
     "def make(layer): return nn.Sequential(copy.deepcopy(layer))\nm = make(LAYER)",
     "m = nn.Sequential(*nn.Sequential(LAYER).children())",
