@@ -100,7 +100,12 @@ def test_casts_work_and_moves_are_refused():
     pipe(torch.randn(4, 4))
     assert pipe.cpu() is pipe.to("cpu") is pipe.half().to(torch.float64)
     assert_trains_alike(pipe, plain.half().double(), torch.randn(4, 4).double())
-    for move in (pipe.cuda, lambda: pipe.to("meta"), lambda: pipe.to(torch.ones(1, device="meta"))):
+    for move in (
+        pipe.cuda,
+        lambda: pipe.to(0),
+        lambda: pipe.to("meta"),
+        lambda: pipe.to(torch.ones(1, device="meta")),
+    ):
         with pytest.raises(TypeError, match="cannot move"):
             move()
 

@@ -28,10 +28,10 @@ def taken(layer: nn.Module, names: Collection[str], positional: int = 1) -> set[
         return taken(inner, names, positional)
     if isinstance(layer, Pipeline | StockContainer) or is_plain_sequential(layer):
         return taken_by_any(layer, names, positional)  # type: ignore[arg-type]
+    forward: Any = layer.forward
     if isinstance(layer, torch.jit.ScriptModule):
-        declared = [argument.name for argument in layer.forward.schema.arguments]
+        declared = [argument.name for argument in forward.schema.arguments]
         return set(names).intersection(declared[1 + positional :])
-    forward = layer.forward
     function = getattr(forward, "__func__", None)
     if function is None:
         filled, named, open_ended = _parameters(forward, positional)

@@ -150,7 +150,7 @@ def common_value(values: Sequence[Any]) -> Any:
     """The one value that all micro-batches returned in a place that holds no tensor."""
     first = values[0]
     for value in values:
-        same = value is first or value == first
+        same: Any = value is first or value == first
         if not (same.all() if hasattr(same, "all") else same):
             raise ValueError(
                 f"The micro-batches returned different values in one place: {first!r} and "

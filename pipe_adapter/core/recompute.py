@@ -178,7 +178,7 @@ class _Recomputation:
             stack.enter_context(self._state.restored())
             if self._random is not None:
                 stack.enter_context(self._random.revisited())
-            stack.enter_context(saved_tensors_hooks(pack, lambda saved: saved.tensor))  # type: ignore[arg-type,return-value]
+            stack.enter_context(saved_tensors_hooks(pack, lambda saved: saved.tensor))
             output = run_as(task, self._module, args, self._keywords)
 
         if self._samples and not self._agree(self._sample(output, task)):

@@ -92,6 +92,9 @@ def is_compiled(module: nn.Module) -> bool:
 
 def move_target(*args: Any, **kwargs: Any) -> torch.device | None:
     """The device that ``Module.to(*args, **kwargs)`` would move to, if any."""
+    given = args[0] if args else kwargs.get("device")
+    if type(given) is int:  # torch would look for a GPU, and fail if there is none.
+        return torch.device("cuda", given)
     return torch._C._nn._parse_to(*args, **kwargs)[0]
 
 

@@ -46,7 +46,7 @@ def traits_of(modules: Iterable[nn.Module]) -> Traits:
         may_draw=True,
         may_write_input=True,
         uses_generator_state=any(map(_uses_generator_state, modules)),
-        may_use_python_random=any(_names_in(type(m)) & _PYTHON_RANDOM_NAMES for m in modules),
+        may_use_python_random=any(_names_used_by(m) & _PYTHON_RANDOM_NAMES for m in modules),
         scripted=any(isinstance(module, torch.jit.ScriptModule) for module in modules),
     )
 
@@ -77,10 +77,15 @@ def _draws(module: nn.Module) -> bool:
 
 def _uses_generator_state(module: nn.Module) -> bool:
     return bool(
-        _names_in(type(module)) & (GENERATOR_STATE_NAMES | _CHECKPOINT_NAMES)
+        _names_used_by(module) & (GENERATOR_STATE_NAMES | _CHECKPOINT_NAMES)
         or vars(module).get("gradient_checkpointing")
         or (torch_compat.is_compiled(module) and not torch_compat.COMPILES_UNDER_MODES)
     )
+
+
+def _names_used_by(module: nn.Module) -> frozenset[str]:
+    cls: type = type(module)
+    return _names_in(cls)
 
 
 @functools.lru_cache(maxsize=1024)
