@@ -1,4 +1,4 @@
-"""Notice ranks that were given different things, before that turns into a hang or a wrong number."""
+"""Notice ranks that were given different things, before they hang or compute nonsense."""
 
 import zlib
 from collections.abc import Mapping

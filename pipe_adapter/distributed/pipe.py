@@ -208,9 +208,10 @@ class DistributedPipe(nn.Module):
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """This rank's parameters, and an empty one if none is trained, as optimizers need one."""
         own = list(super().parameters(recurse))
-        yield from own
         if recurse and not any(parameter.requires_grad for parameter in own):
-            yield from self._placeholder
+            own.append(self._placeholder[0])
+            own[-1].requires_grad_()  # A loop that freezes everything may have met it.
+        return iter(own)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -185,7 +185,7 @@ class Run:
         return copy
 
     def _mark(self, tensor: Tensor, dim: int | None) -> None:
-        """Remember where a NoChunk or Chunk input has its batch, in case it comes out at the end."""
+        """Remember where a NoChunk or Chunk input has its batch, in case it is also an output."""
         if self.request.loss_fn is None:
             self.request.batch.dims[id(tensor)] = dim
             self._marked.append(tensor)  # An id is unique only while its object lives.

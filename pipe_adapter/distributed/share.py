@@ -28,6 +28,8 @@ class Share:
         named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
         self.layers = nn.Sequential(OrderedDict(named))
         self.sharded = shard and team.layout.replicas > 1
+        self.aliases = [[s.path for s in slots] for _, slots in tensor_slots(stages) if slots[1:]]
+        """The names of each tensor in the whole model that has several."""
         self.unloaded: set[str] = set()
         """The keys that were on the meta device, and that have not been loaded since."""
 
@@ -36,8 +38,7 @@ class Share:
         with team.communicating():
             self.row = team.world.group("data", backend, team.layout.rows())
             self.column = replicated and team.world.group("data", backend, team.layout.columns())
-            self.all_ties = find_ties(stages, team, backend)
-        self.ties = [tie for tie in self.all_ties if tie.local_names]
+            self.ties = find_ties(stages, team, backend)
         team.gather("DistributedPipe()", self._place)
         with team.communicating():
             if device.type == "cuda":

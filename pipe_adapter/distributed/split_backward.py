@@ -29,7 +29,8 @@ def backward_to_inputs(
     """Give ``inputs`` their ``.grad``, and return what gives every other leaf its own."""
     if not inputs:
         return partial(torch.autograd.backward, roots, gradients)
-    roots = [root.view_as(root) if root.is_leaf else root for root in roots]
+    with torch.enable_grad():
+        roots = [root.view_as(root) if root.is_leaf else root for root in roots]
     nodes = list(nodes_behind(roots))
     early, forks = _plan(nodes, [root.grad_fn for root in roots], inputs)
     if not forks or any(type(node).__name__ in _INDIVISIBLE for node in nodes):

@@ -1,16 +1,22 @@
 """Keep the ranks in step: they share what they found, and if one failed they all raise."""
 
 import pickle
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from pipe_adapter.distributed.layout import Layout
 from pipe_adapter.distributed.world import World
 
 T = TypeVar("T")
+
+_LENGTH = struct.Struct("<q")
+_FIRST_ROUND_BYTES = 4096
 
 
 class _Fault(NamedTuple):
@@ -109,8 +115,21 @@ class Team:
 
 
 def _all_gather(value: T, group: Any) -> list[T]:
+    """Like ``all_gather_object``, which always takes two rounds. Most values fit in the first."""
     if group.size() == 1:
         return [value]
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
-    return values
+    content = pickle.dumps(value)
+    message = _LENGTH.pack(len(content)) + content
+    found = _exchange(message, _FIRST_ROUND_BYTES, group)
+    longest = _LENGTH.size + max(_LENGTH.unpack_from(each)[0] for each in found)
+    if longest > _FIRST_ROUND_BYTES:
+        found = _exchange(message, longest, group)
+    return [pickle.loads(each[_LENGTH.size :]) for each in found]
+
+
+def _exchange(message: bytes, size: int, group: Any) -> list[bytearray]:
+    own = bytearray(message[:size].ljust(size))
+    found = [bytearray(size) for _ in range(group.size())]
+    tensor = partial(torch.frombuffer, dtype=torch.uint8)
+    dist.all_gather(list(map(tensor, found)), tensor(own), group)
+    return found

@@ -33,7 +33,7 @@ class Tie(NamedTuple):
 
 
 def find_ties(stages: Sequence[nn.Module], team: Team, backend: str) -> list[Tie]:
-    """What any two of the whole model's ``stages`` share. Every rank must call this."""
+    """What this rank's stages share with any other of the whole model's ``stages``."""
     ties, width = [], team.layout.width
     for _, slots in tensor_slots(stages):
         if len({slot.stage for slot in slots}) == 1:
@@ -41,9 +41,9 @@ def find_ties(stages: Sequence[nn.Module], team: Team, backend: str) -> list[Tie
         positions = list(dict.fromkeys(slot.stage % width for slot in slots))
         teams = [sorted(row[p] for p in positions) for row in team.layout.rows()]
         group = team.world.group("ties", backend, teams)
-        local = [slot.path for slot in slots if slot.stage % width == team.position]
-        ranks = [team.row[position] for position in positions]
-        ties.append(Tie([slot.path for slot in slots], local, ranks, group))
+        if local := [slot.path for slot in slots if slot.stage % width == team.position]:
+            ranks = [team.row[position] for position in positions]
+            ties.append(Tie([slot.path for slot in slots], local, ranks, group))
     return ties
 
 

@@ -1,6 +1,7 @@
 """The process groups that pipes share, and what to do when a process is lost."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from pipe_adapter.core import torch_compat
 
 _UNUSED_TAG = 2**30
+_PATIENCE = 0.5  # Seconds.
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _worlds: "WeakKeyDictionary[Any, World]" = WeakKeyDictionary()
@@ -71,7 +73,7 @@ class World:
         except BaseException as error:
             if self._failure is not None:
                 raise
-            lost = [rank for rank in range(self.size) if rank != self.rank and self._is_gone(rank)]
+            lost = self._lost(patience=_PATIENCE if isinstance(error, RuntimeError) else 0)
             own = f"{describe(self.rank)} raised {type(error).__name__}: {error}"
             verdict = f"{' and '.join(map(describe, lost))} exited or was killed" if lost else own
             self._failure = self._first(verdict)
@@ -79,6 +81,15 @@ class World:
             if self._failure == own or not isinstance(error, Exception):
                 raise
             raise _stopped(self._failure) from error
+
+    def _lost(self, patience: float) -> list[int]:
+        """The ranks whose processes have ended. Their connections do not all close at once."""
+        deadline = time.monotonic() + patience
+        while True:
+            lost = [rank for rank in range(self.size) if rank != self.rank and self._is_gone(rank)]
+            if lost or time.monotonic() >= deadline:
+                return lost
+            time.sleep(patience / 10)
 
     def _is_gone(self, rank: int) -> bool:
         try:

@@ -153,8 +153,8 @@ class RankState:
 
         found = self._merged(self._gathered("full_state_dict", entries))
         state = under(found, "model/")
-        for tie in self._share.all_ties:
-            if saved := [name for name in tie.names if name in state]:
+        for names in self._share.aliases:
+            if saved := [name for name in names if name in state]:
                 state.update(dict.fromkeys(saved, state[saved[0]]))
         return with_metadata(state, under(found, "module/"))
 
