@@ -62,6 +62,7 @@ def convert(
     if balance is None:
         settings.become_ordinary()
     else:
+        settings.become_pipeline(settings.arch if was_pipeline else None)
         _place(settings, balance, distinct_devices=to == "torch")
     after = _describe(settings, form is not None)
     return converted, [f"Converted a fairseq checkpoint from {before} to {after}.", *notes]
@@ -72,7 +73,6 @@ def _place(settings: Settings, balance: list[int], *, distinct_devices: bool) ->
     # torch's Pipe makes one stage of neighbours that share a device, which would change the keys.
     if len(devices) != len(balance) or (distinct_devices and len(set(devices)) < len(devices)):
         devices = list(range(len(balance)))
-    settings.become_pipeline()
     settings.update(
         pipeline_balance=as_flag(balance),
         pipeline_devices=as_flag(devices),

@@ -52,6 +52,9 @@ def convert_optimizer(
     states = [saved["state"].get(number, {}) for number in groups[0]["params"]]
     if len(states) == 1:
         states = _unflattened(states[0], list(old.values()))
+    elif len(states) == len(listed := with_fused_copies(list(old))):
+        # Converted for fairseq 0.12.2, whose optimizer has places for copies that the file lacks.
+        states = [state for name, state in zip(listed, states, strict=True) if name in old]
     if len(states) < len(old) or (len(states) > len(old) and not criterion_has_parameters):
         raise OptimizerError(f"it is for {len(states)} parameters, and the model has {len(old)}")
 

@@ -117,10 +117,10 @@ class Settings:
 
     def check_crossing(self, to_pipeline: bool) -> None:
         """Refuse a model that the other architecture would not compute."""
-        if to_pipeline and not (is_ordinary_arch(self.arch) or is_pipeline_arch(self.arch)):
+        if not (is_ordinary_arch(self.arch) or is_pipeline_arch(self.arch)):
             raise ValueError(
                 f"the checkpoint is of --arch {self.arch}, and only fairseq's own transformer has "
-                "a pipeline form.\nUse it as it is."
+                "both an ordinary and a pipeline form.\nKeep that architecture."
             )
         options = _READ_DIFFERENTLY + (_IGNORED_BY_PIPELINE if to_pipeline else ())
         if used := [f"--{name.replace('_', '-')}" for name in options if self.get(name)]:

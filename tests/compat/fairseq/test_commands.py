@@ -79,6 +79,11 @@ def balance_of(model):
     return model.model.balance if hasattr(model, "model") else None
 
 
+def bleu_counts(path):
+    meters = load(path)["extra_state"]["metrics"]["valid"]
+    return {name: state["sum"] for _, name, _, state in meters if name.startswith("_bleu")}
+
+
 def test_a_resumed_run_is_the_run_that_never_stopped(toy, tmp_path):
     flags = f"{pipeline()} --dropout 0.2 --pipeline-checkpoint always"
     toy.train(tmp_path / "stopped", flags, 4)
@@ -107,10 +112,12 @@ def test_resuming_an_ordinary_run_as_a_pipeline(toy, tmp_path):
     assert_same_training(resumed, toy.trained(f"{ORDINARY} {flags}", 8))
 
 
-def test_finetuning_crosses_over(toy, saved, plain, tmp_path):
+def test_finetuning_and_eval_bleu_cross_over(toy, saved, plain, tmp_path):
     one = toy.train(tmp_path / "one", f"{PLAIN} --finetune-from-model {saved}", 2)
     other = toy.train(tmp_path / "other", f"{REBALANCED} --finetune-from-model {plain}", 2)
     assert_same_training(one, other)
+    assert bleu_counts(one)["_bleu_counts"][0] > 0
+    torch.testing.assert_close(bleu_counts(one), bleu_counts(other))
 
 
 def test_fp16_updates_every_stage(toy, tmp_path):
@@ -197,20 +204,6 @@ def test_validate(toy, saved, request, built, caplog, monkeypatch, source, flags
         toy.run("validate", f"{toy.data} --task translation --path {path} --batch-size 16 {flags}")
     assert balance_of(built[-1]) == balance
     assert f"| loss {load(saved)['extra_state']['val_loss']:g} |" in caplog.text
-
-
-def test_eval_bleu_counts_what_the_ordinary_model_does(toy, saved, tmp_path):
-    resumed = toy.train(tmp_path, f"{PLAIN} --restore-file {saved}", END)
-    counts = [
-        {
-            row[1]: row[3]["sum"]
-            for row in load(path)["extra_state"]["metrics"]["valid"]
-            if "_bleu" in row[1]
-        }
-        for path in (resumed, toy.trained(PIPELINE, END))
-    ]
-    assert counts[0]["_bleu_sys_len"] > 0
-    torch.testing.assert_close(*counts)
 
 
 def test_a_checkpoint_with_args_in_place_of_cfg(toy, saved, translations, tmp_path):

@@ -101,10 +101,19 @@ def test_the_unused_parameters_of_fairseq_0_12_2():
 
     items = list(saved["model"].items())
     copies = [(f"encoder.layers.0.{name}", torch.zeros(1)) for name in keys.FUSED_COPIES]
-    old = checkpoint(encoder=1) | {"model": dict(items[:2] + copies + items[2:]), OPTIMIZER: state}
-    again, _ = command.convert(old, "plain", [4, 3])
-    assert list(again["model"]) == list(piped["model"])
-    assert_optimizer_in_step(again)
+    for weights in (items, items[:2] + copies + items[2:]):  # As convert and as 0.12.2 write them.
+        old = checkpoint(encoder=1) | {"model": dict(weights), OPTIMIZER: state}
+        again, _ = command.convert(old, "plain", [4, 3])
+        assert list(again["model"]) == list(piped["model"])
+        assert_optimizer_in_step(again)
+
+
+def test_a_pipeline_model_of_the_users_own_keeps_its_architecture():
+    piped, _ = command.convert(checkpoint(), "plain", [4, 4])
+    piped["cfg"]["model"]._name = "mine"
+    assert command.convert(piped, "plain", [2, 6])[0]["cfg"]["model"]._name == "mine"
+    with pytest.raises(ValueError, match="--arch mine"):
+        command.convert(piped, "plain", None)
 
 
 def test_the_command(tmp_path, capsys):

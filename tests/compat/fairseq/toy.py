@@ -86,12 +86,8 @@ class Toy:
 
     @cached_property
     def task(self):
-        task = import_module("fairseq.tasks").get_task("translation")
-        config = import_module("fairseq.tasks.translation").TranslationConfig
-        settings = import_module("omegaconf").OmegaConf.structured(config)
-        settings.data, settings.dataset_impl, settings.train_subset = str(self.data), None, "train"
-        settings.required_seq_len_multiple = 1
-        return task.setup_task(settings)
+        to_config = import_module("fairseq.dataclass.utils").convert_namespace_to_omegaconf
+        return import_module("fairseq.tasks").setup_task(to_config(self.parse(ORDINARY)).task)
 
     @cached_property
     def batch(self):
