@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import cache
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
@@ -56,7 +57,7 @@ class Problem:
         key = (self._kinds[start:stop], self._position(depth, start, stop), limit)
         if key not in self._outcomes:
             costs, stage = self.costs[start:stop], self.stage(depth, start, stop)
-            recomputed, memory = choose(stage, costs, limit)
+            recomputed, memory = choose(stage, costs, self._kinds[start:stop], limit)
             time = self._time(start, stop) + sum(costs[i].forward_time for i in recomputed)
             self._outcomes[key] = Outcome(time, recomputed, memory, stage.parameter_count)
         return self._outcomes[key]
@@ -117,6 +118,7 @@ class Problem:
     def _fastest(self, limits: Sequence[float]) -> list[int]:
         stages = len(limits)
 
+        @cache
         def cost(stage: int, start: int, stop: int) -> float:
             outcome = self.outcome(stages - stage, start, stop, limits[stage])
             return outcome.time if outcome.memory.peak <= limits[stage] else math.inf
@@ -134,6 +136,7 @@ class Problem:
         stages = len(limits)
         handicaps = [max(limits) - limit for limit in limits]
 
+        @cache
         def cost(stage: int, start: int, stop: int) -> float:
             return self.outcome(stages - stage, start, stop, 0).memory.peak + handicaps[stage]
 

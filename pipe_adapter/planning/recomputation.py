@@ -14,16 +14,18 @@ class Choice(NamedTuple):
     memory: Memory
 
 
-def choose(stage: StageModel, costs: Sequence[LayerCost], limit: float) -> Choice:
+def choose(
+    stage: StageModel, costs: Sequence[LayerCost], kinds: Sequence[int], limit: float
+) -> Choice:
     """Layers that bring the stage under ``limit``, none of which could be left out.
 
-    If none do, it returns the choice that comes nearest.
+    If none do, it returns the choice that comes nearest. Equal costs have equal ``kinds``.
     """
     tried = []
     for layers in _growing_lists(costs):
         tried.append(Choice(frozenset(layers), stage.memory(frozenset(layers))))
         if tried[-1].memory.peak <= limit:
-            return _thinned(stage, tried[-1], layers, limit)
+            return _thinned(stage, tried[-1], layers, kinds, limit)
     return min(tried, key=lambda choice: choice.memory.peak)
 
 
@@ -46,9 +48,20 @@ def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
     yield order
 
 
-def _thinned(stage: StageModel, choice: Choice, order: list[int], limit: float) -> Choice:
+def _thinned(
+    stage: StageModel, choice: Choice, order: list[int], kinds: Sequence[int], limit: float
+) -> Choice:
+    """Keep the activations of as many layers as the limit allows, dearest first."""
+    refused = set()
     for index in reversed(order):
+        # If a layer's activations do not fit, an earlier one's in the same setting will not.
+        near = range(max(index - 1, 0), min(index + 2, len(kinds)))
+        setting = tuple((at - index, kinds[at], at in choice.recomputed) for at in near)
+        if setting in refused:
+            continue
         fewer = choice.recomputed - {index}
         if (memory := stage.memory(fewer)).peak <= limit:
             choice = Choice(fewer, memory)
+        else:
+            refused.add(setting)
     return choice

@@ -40,7 +40,7 @@ class Search:
 
     def least_maximum(self) -> list[int]:
         """The balance whose dearest stage is cheapest."""
-        return list(self._first_found()[0].balance)
+        return list(self._first_found()[0][0].balance)
 
     def shortest_step(self, chunks: int, least_total: float) -> list[int]:
         """The balance with the least ``sum + (chunks - 1) * max`` of its stages' costs.
@@ -51,21 +51,28 @@ class Search:
         def step(split: _Split) -> float:
             return split.total + (chunks - 1) * split.dearest
 
-        found = min(map(step, self._first_found()))
+        splits, tried = self._first_found()
+        found = min(map(step, splits))
         # A dearer stage can pay for itself by lowering the sum, but only up to this.
         cap = found if chunks == 1 else (found - least_total) // (chunks - 1)
-        return list(min(self._under(cap), key=step).balance)
+        if cap > tried:
+            splits += self._under(cap, tried)
+        return list(min(splits, key=step).balance)
 
-    def _first_found(self) -> list[_Split]:
-        cap = 1
-        while not (splits := self._under(cap)):
-            cap = math.ceil(cap * 1.1)
-        return splits
+    def _first_found(self) -> tuple[list[_Split], int]:
+        """Raise the cap until some splits come under it. Returns them and the cap."""
+        failed, cap = 0, 1
+        while not (splits := self._under(cap, failed)):
+            failed, cap = cap, math.ceil(cap * 1.1)
+        return splits, cap
 
-    def _under(self, cap: float) -> list[_Split]:
-        """The splits with no stage above ``cap`` that no other beats on both maximum and sum."""
+    def _under(self, cap: float, above: float) -> list[_Split]:
+        """The splits with no stage over ``cap`` that no other beats on both maximum and sum.
+
+        A maximum counts as ``above`` at least, which leaves far fewer to tell apart.
+        """
         earliest = self._earliest_starts(cap)
-        ending_at = {0: [_Split(0, 0, 0, ())]} if earliest[0] == 0 else {}
+        ending_at = {0: [_Split(above, 0, 0, ())]} if earliest[0] == 0 else {}
         for stage in range(self.stages):
             last = self.layers - (self.stages - 1 - stage)
             reached: dict[int, list[_Split]] = {}

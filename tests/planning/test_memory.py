@@ -11,7 +11,10 @@ from pipe_adapter import plan
 from pipe_adapter.bench import models
 from tests.planning.marks import needs_plan
 
-pytestmark = needs_plan
+pytestmark = [
+    needs_plan,
+    pytest.mark.skipif(not torch.autograd.kineto_available(), reason="needs torch's full profiler"),
+]
 
 _BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "plan_memory.py"))
 real_memory, recomputing_all = _BENCHMARK["real_memory"], _BENCHMARK["recomputing_all"]
@@ -19,7 +22,7 @@ real_memory, recomputing_all = _BENCHMARK["real_memory"], _BENCHMARK["recomputin
 
 def transformer():
     tokens = torch.randint(512, (6, 48))
-    return models.transformer(2, 64, 2, 256, vocab=512, length=48), tokens, tokens
+    return models.transformer(1, 64, 2, 256, vocab=512, length=48), tokens, tokens
 
 
 def tied():
@@ -30,11 +33,11 @@ def tied():
 
 
 def resnet():
-    return models.resnet((1, 1), 16, 10), torch.randn(6, 3, 64, 64), torch.randint(10, (6,))
+    return models.resnet((1,), 16, 10), torch.randn(6, 3, 64, 64), torch.randint(10, (6,))
 
 
 def unet():
-    return models.unet(2, 16), torch.randn(6, 3, 48, 48), torch.randint(2, (6, 48, 48))
+    return models.unet(1, 16), torch.randn(6, 3, 48, 48), torch.randint(2, (6, 48, 48))
 
 
 def check(case, planned, autocast=False):

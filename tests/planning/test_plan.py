@@ -96,7 +96,7 @@ class TestCosts:
         model(x).sum().backward()
         optimizer.step()
         states = [t for state in optimizer.state.values() for t in state.values()]
-        assert stage.memory.optimizer == sum(t.nbytes for t in states if t is not None and t.dim())
+        assert stage.memory.optimizer == sum(t.nbytes for t in states if getattr(t, "ndim", 0))
         assert stage.memory.gradients == sum(p.grad.nbytes for p in model[1].parameters())
 
     def test_skips_cross_cuts(self):

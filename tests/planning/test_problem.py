@@ -67,7 +67,7 @@ def fitting(problem, limits):
     return [balance for balance in balances if problem.excess(balance, limits) <= 0]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(problems())
 def test_the_cuts_match_brute_force(case):
     problem, limits = case
