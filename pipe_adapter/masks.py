@@ -5,7 +5,8 @@ from torch import Tensor
 
 from pipe_adapter.core.torch_compat import is_compiling
 
-_ONE_PASS_FROM = 128
+_MINUS_INFINITY = float("-inf")
+_ONE_PASS_FROM = 160
 
 
 def generate_square_subsequent_mask(
@@ -22,7 +23,7 @@ def generate_square_subsequent_mask(
     if dtype is torch.bool:
         barred: float = True
     elif dtype is None or dtype.is_floating_point:
-        barred = -torch.inf
+        barred = _MINUS_INFINITY
     else:
         raise TypeError(f"A mask must have a float dtype or torch.bool, not {dtype}.")
 
@@ -31,5 +32,5 @@ def generate_square_subsequent_mask(
     # Row i of the mask is a window on one line of 2 * sz - 1 values, so one copy writes it all.
     # The window moves left from row to row, and strides cannot be negative: hence the flip.
     line = torch.full((2 * sz - 1,), barred, dtype=dtype, device=device)
-    line[:sz] = 0
+    line[:sz].zero_()
     return line.as_strided((sz, sz), (1, 1)).flip(0).contiguous()

@@ -9,7 +9,7 @@ from pipe_adapter import generate_square_subsequent_mask as mask
 from tests.support import assert_same_bits, needs_torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-SIZES = [0, 1, 2, 31, 127, 128, 129, 300, 1025]
+SIZES = [0, 1, 2, 31, 159, 160, 161, 300, 1025]
 
 
 @given(st.integers(0, 600) | st.sampled_from(SIZES), st.sampled_from([*FLOATS, torch.bool]))

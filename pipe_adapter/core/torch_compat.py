@@ -20,6 +20,15 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 DispatchMode = TorchDispatchMode
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """Does without the guard against ``torch.compile``, which costs a slow import and each call."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 # The insides of a module. The public iterators hide repeats and empty slots, and cannot rebind.
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pipe_adapter.core import keywords, randomness, torch_compat
 from pipe_adapter.core.batchnorm import DeferredStatistics
 from pipe_adapter.core.microbatch import Split
+from pipe_adapter.core.redirect import device_generator
 from pipe_adapter.core.skip import skip_routes
 from pipe_adapter.core.snapshot import Binding
 from pipe_adapter.core.task import StageContext
@@ -61,7 +62,7 @@ class Call:
             engine.has_several_workers or threading.current_thread() is not threading.main_thread()
         )
         streams = cpu_generator_is_contested and (
-            engine.gpu_stages_draw_on_cpu or not all(map(randomness.device_generator, engine.locks))
+            engine.gpu_stages_draw_on_cpu or not all(map(device_generator, engine.locks))
         )
         needs_cpu_generator = streams and any(t.uses_generator_state for t in traits)
         self.on_workers = (

@@ -73,6 +73,10 @@ class Mail:
                     "Make the operation out of place (inplace=False), or clone the other tensor."
                 )
 
+    def close(self) -> None:
+        """Let go of the guarded tensors, once no layer is left that could write to them."""
+        self._cut_off.clear()
+
     def _aliased(self) -> set[int]:
         letters = [letter for by_sender in self._letters.values() for letter in by_sender.values()]
         under_way = [tensor for letter in letters for tensor in tree.tensors(letter)]

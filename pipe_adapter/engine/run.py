@@ -110,6 +110,7 @@ class Run:
         mail.check_writes(stage)
 
         if stage == self.last:
+            mail.close()
             return
         letters: dict[int, Letter] = {stage + 1: {VALUE: output}}
         for key, stashed in skips.items():
@@ -124,7 +125,8 @@ class Run:
             stack.enter_context(rebound(plan.bindings))
             if plan.own_random_stream:
                 key = microbatch * (self.last + 1) + plan.context.index
-                stack.enter_context(Stream(self.call.seed, key).active())
+                stock = plan.context.traits.stock
+                stack.enter_context(Stream(self.call.seed, key, stock=stock).active())
             return stack.pop_all()
 
     def _compute(self, plan: StagePlan, task: Task, args: tuple[Any, ...]) -> Any:

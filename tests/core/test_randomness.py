@@ -65,6 +65,20 @@ def test_draws_do_not_depend_on_which_worker_is_first(name):
     assert_same_bits(run(first=0), run(first=1))
 
 
+@pytest.mark.parametrize("p", [0.1, 0.75])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_dropout_masks_are_fair_and_replay(p, dtype):
+    model = nn.Sequential(nn.Dropout(p), nn.Identity())
+    pipe = Pipe(model, [1, 1], devices=WORKER_EACH, chunks=2, checkpoint="always")
+    x = torch.ones(2, 301, 333, dtype=dtype).transpose(1, 2).requires_grad_()
+    output = pipe(x)
+    assert_same_bits(torch.autograd.grad(output.sum(), x)[0], output)
+    dropped = (output == 0).flatten()
+    # Both bounds are more than five standard deviations wide.
+    assert dropped.double().mean() == pytest.approx(p, abs=0.005)
+    assert (dropped[1:] & dropped[:-1]).double().mean() == pytest.approx(p * p, abs=0.008)
+
+
 def test_every_task_and_call_draws_other_numbers():
     drawn = []
     layers = (Do(lambda x: drawn.extend(torch.rand(2).tolist()) or x) for _ in range(2))

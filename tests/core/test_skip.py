@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from pipe_adapter import Pipe
@@ -9,6 +10,7 @@ from tests.support import (
     WORKER_EACH,
     Pop,
     Stash,
+    Watch,
     assert_same_gradients,
     assert_trains_alike,
     modes,
@@ -80,6 +82,19 @@ def test_a_layer_must_do_what_it_declares(commands, error, fault):
 
     with pytest.raises(error, match=fault):
         Layer()(torch.ones(1))
+
+
+def test_train_step_lets_go_of_a_tensor_that_is_both_stashed_and_passed_on():
+    storages, alive = [], []
+
+    def count(x):
+        storages.append(StorageWeakRef(x.storage()))
+        alive.append(sum(not storage.expired() for storage in storages))
+
+    model = nn.Sequential(nn.Linear(4, 4), Watch(count), StashItself(), nn.Tanh(), Pop())
+    pipe = Pipe(model, [3, 1, 1], devices=["cpu"] * 3, chunks=8, checkpoint="never")
+    pipe.train_step(torch.ones(8, 4), target=torch.ones(8, 4), loss_fn=nn.MSELoss())
+    assert max(alive) == 3
 
 
 def test_a_write_to_a_stashed_tensor_is_the_plain_models_or_an_error(lazy):
