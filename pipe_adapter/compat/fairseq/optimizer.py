@@ -50,7 +50,7 @@ def convert_optimizer(
     if groups is None or len(groups) != 1 or not isinstance(saved.get("state"), Mapping):
         raise OptimizerError("it is sharded or has several parameter groups")
     states = [saved["state"].get(number, {}) for number in groups[0]["params"]]
-    if len(states) == 1:
+    if len(states) == 1 < len(old):
         states = _unflattened(states[0], list(old.values()))
     elif len(states) == len(listed := with_fused_copies(list(old))):
         # Converted for fairseq 0.12.2, whose optimizer has places for copies that the file lacks.
