@@ -111,6 +111,11 @@ class Sharded(Single):
                     f"FSDP2 cannot shard the parameter {name}, which has no dimensions.\n"
                     "Give it the shape (1,), or use shard=False."
                 )
+            if not parameter.is_contiguous():
+                raise ValueError(
+                    f"FSDP2 cannot shard the parameter {name}, which is not contiguous.\n"
+                    "Use the default memory format, or shard=False."
+                )
             if has_gradient_hooks(parameter):
                 raise ValueError(
                     f"The parameter {name} has a gradient hook, but FSDP2 replaces it with another."

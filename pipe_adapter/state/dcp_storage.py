@@ -81,6 +81,7 @@ def _checkpointing() -> Iterator[Any]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")
             yield dcp
     except dcp.CheckpointException as error:  # It is no Exception, and hides what went wrong.
         raise NotWritten(f"cannot write the checkpoint: {_cause(error)}") from error

@@ -49,6 +49,10 @@ def meta_buffer():
     return model
 
 
+def sharded(layer):
+    return {"module": nn.Sequential(layer), "balance": [1], "data_parallel": 2, "shard": True}
+
+
 # The arguments on a rank, and part of the error.
 BAD_ARGUMENTS = [
     (lambda r: {"balance": [2 + r, 2 - r]}, "disagree on balance: rank 0 has [2, 2], but rank 1"),
@@ -66,6 +70,9 @@ BAD_ARGUMENTS = [
     (lambda _: {"checkpoint": ["9"]}, "no such layer"),
     (lambda _: {"devices": ["cpu"]}, "runs on 2 ranks"),
     (lambda _: {"devices": ["cpu", "meta"]}, "on CUDA GPUs alone or on CPUs alone"),
+    (lambda _: sharded(nn.Embedding(4, 4, sparse=True)), "cannot shard sparse"),
+    (lambda _: sharded(nn.ParameterList([torch.ones(())])), "has no dimensions"),
+    (lambda _: sharded(nn.ParameterList([torch.ones(2, 3).t()])), "not contiguous"),
     (lambda _: {"module": meta_buffer()}, "no checkpoint will fill it"),
     (lambda _: {"module": nn.Sequential(*mlp(3), nn.LazyLinear(4))}, "Run the model once"),
     (lambda _: {"module": nn.Sequential(*mlp(3), nn.SyncBatchNorm(4))}, "process_group"),
