@@ -7,6 +7,7 @@ machine falls on all of them, and a split's figure is its best round.
 """
 
 import argparse
+import sys
 import time
 
 import torch
@@ -20,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--length", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     model, _, _ = distilgpt2()
     tokens = torch.randint(50257, (args.rows, args.length))
@@ -30,13 +31,15 @@ def main() -> None:
     layers = len(model)
     options = {"chunks": planned.chunks, "checkpoint": planned.checkpoint}
     best = dict.fromkeys(range(1, layers), float("inf"))
-    for _ in range(args.rounds):
+    for number in range(args.rounds):
         for first in best:
             pipe = Pipe(model, [first, layers - first], devices=["cpu:0", "cpu:1"], **options)
             pipe.zero_grad()
             start = time.perf_counter()
             pipe.train_step(tokens, target=tokens, loss_fn=cross_entropy)
-            best[first] = min(best[first], time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            best[first] = min(best[first], seconds)
+            print(f"round {number}: {pipe.balance} {seconds:.2f} s", file=sys.stderr)
 
     for first, seconds in best.items():
         balance = [first, layers - first]

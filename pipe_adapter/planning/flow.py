@@ -30,6 +30,8 @@ class Placed:
     """Alive in its backward for other layers' sake."""
     later_gradients: int = 0
     """The later layers' parameters' gradients."""
+    summing: int = 0
+    """The temporary with which a later micro-batch's gradient is added to a weight's."""
     snapshot: int = 0
     """What recomputing it keeps once for all micro-batches: its buffers and own keywords."""
 
@@ -118,6 +120,8 @@ class Flow:
                 else:  # Autograd holds a tied weight's gradient until its first user adds to it.
                     self._wait(latest_user[holding.tie], index, holding.size)
                 latest_user[holding.tie] = index
+                if not self._holds_cuts:  # Within one graph, autograd may add out of place.
+                    layer.summing = max(layer.summing, holding.size)
         later = sum(new)
         for layer, size in zip(self.layers, new, strict=True):
             layer.later_gradients = later = later - size

@@ -136,7 +136,7 @@ class StageModel:
             if layer.held_outputs:
                 held += _size(layer.held_outputs - kept)
                 kept |= layer.held_outputs
-            later = max(later, forward, below + cost.backward.given(edge))
+            later = max(later, forward, below + cost.backward.given(edge) + layer.summing)
             below += layer.later_gradients
             first = max(first, forward, below + cost.first_backward.given(edge))
         return self._summed(held, first, later, self._parameters + snapshots)
