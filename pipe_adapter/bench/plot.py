@@ -28,7 +28,7 @@ def check_plot(path: Path, cases: Sequence[Case]) -> None:
         import matplotlib  # noqa: F401
     except ImportError:
         raise BadInput(
-            "--plot needs matplotlib.\nInstall it with: pip install 'pipe-adapter[plot]'"
+            "--plot needs matplotlib.\nInstall it with: pip install matplotlib"
         ) from None
 
 

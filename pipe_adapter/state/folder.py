@@ -122,7 +122,7 @@ def _read_manifest(path: Path) -> Generation:
         raise ValueError(
             f"{path} has format version {version!r} and storage {storage!r}, but this pipe-adapter "
             f"reads version {VERSION} with {' or '.join(map(repr, STORAGES))}.\n"
-            "Upgrade it: pip install -U pipe-adapter"
+            "Upgrade pipe-adapter to read it."
         )
     if not _GENERATION.fullmatch(str(data)):
         raise ValueError(f"{file} is damaged: {data!r} is not the name of a data folder.")

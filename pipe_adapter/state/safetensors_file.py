@@ -99,7 +99,7 @@ def _tied(state_dict: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _library() -> Any:
-    advice = "needs safetensors 0.8 or later: pip install -U 'pipe-adapter[safetensors]'"
+    advice = "needs safetensors 0.8 or later: pip install -U safetensors numpy"
     try:
         import safetensors
     except ImportError:

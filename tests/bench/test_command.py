@@ -47,7 +47,7 @@ def test_the_masks_agree_and_are_measured_against_torchs(bench):
         ("--output .", "not a plain file"),
         ("--output settings.json", "would be overwritten"),
         ("--plot plot.txt", "unknown suffix for --plot '.txt'"),
-        ("--plot plot.png", "pip install 'pipe-adapter[plot]'"),
+        ("--plot plot.png", "pip install matplotlib"),
         ("--model mask --plot plot.png", "the mask has none"),
         ("--compare missing.json", "cannot read missing.json"),
         ("--compare settings.json", "holds no benchmark results"),

@@ -187,7 +187,7 @@ def test_what_safetensors_cannot_hold(refuse, convert, safetensors):
 def test_without_the_safetensors_package(refuse, model, monkeypatch):
     torch.save(model.state_dict(), "old.pt")
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    assert "pipe-adapter[safetensors]" in refuse("old.pt new.safetensors")
+    assert "pip install -U safetensors" in refuse("old.pt new.safetensors")
 
 
 def test_it_overwrites_only_with_force(convert, refuse, model):
