@@ -58,6 +58,12 @@ def test_before_and_after():
     assert max(differences(run("before_and_after.py", needs="fairscale").stdout)) < 1e-6
 
 
+@pytest.mark.slow
+def test_timeline(tmp_path):
+    assert "32 tasks" in run("timeline.py", tmp_path / "step.svg").stdout
+    assert (tmp_path / "step.svg").read_text().count("backward ") == 16
+
+
 def test_the_readmes_example():
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
     names = {}
