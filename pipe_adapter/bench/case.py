@@ -10,6 +10,10 @@ MASK = "mask"
 PIPELINE_ONLY = ("batch", "stages", "balance", "chunks", "checkpoint", "backward")
 
 
+class Unavailable(Exception):
+    """The rival cannot take part here. That is no failure."""
+
+
 @dataclass(frozen=True)
 class Case:
     """Checked settings with every default filled in. docs/bench.md says what each one means."""

@@ -16,14 +16,11 @@ import torch
 from torch import Tensor, nn
 
 import pipe_adapter
-from pipe_adapter.bench.case import MASK, Case, Job, Trial
+from pipe_adapter.bench.case import MASK, Case, Job, Trial, Unavailable
+from pipe_adapter.bench.distributed import by_hand, distributed_pipe
 from pipe_adapter.bench.workloads import WORKLOADS
 from pipe_adapter.core.balance import cut
 from pipe_adapter.core.devices import physical
-
-
-class Unavailable(Exception):
-    """The rival cannot take part here. That is no failure."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +146,8 @@ def torch_pipe(trial: Trial) -> Job:
     return _loop(trial, model, lambda x: pipe(x).local_value(), case.devices)
 
 
+_in_processes = partial(Rival, process_per_stage=True, default=False)
+
 MODEL_RIVALS = {
     "plain": Rival(plain, pipeline=False, whole_batch=True),
     "plain-chunks": Rival(plain_chunks, pipeline=False, default=False),
@@ -159,6 +158,10 @@ MODEL_RIVALS = {
     "fairscale": Rival(partial(old_pipe, "fairscale.nn.pipe", "Pipe")),
     "torchgpipe": Rival(partial(old_pipe, "torchgpipe", "GPipe")),
     "torch": Rival(torch_pipe),
+    "distributed": _in_processes(partial(distributed_pipe, "1f1b")),
+    "distributed-gpipe": _in_processes(partial(distributed_pipe, "gpipe")),
+    "pipelining": _in_processes(partial(by_hand, "1f1b")),
+    "pipelining-gpipe": _in_processes(partial(by_hand, "gpipe")),
 }
 
 
