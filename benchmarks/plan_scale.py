@@ -25,10 +25,12 @@ def measure(layers: int, gib: float) -> dict[str, float]:
         model = transformer(layers, 8192, 64, 32768, dropout=0.0, vocab=32000, length=4096)
         model.bfloat16()
         tokens = torch.empty(128, 4096, dtype=torch.long)
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     planned = plan(model, tokens, stages=STAGES, memory_limit=gib * 2**30)
     return {
         "plan_seconds": time.perf_counter() - start,
+        "plan_cpu_seconds": time.process_time() - cpu,
+        "process_cpu_seconds": time.process_time(),
         "billion_parameters": sum(p.numel() for p in model.parameters()) / 1e9,
         "recomputed_layers": len(planned.checkpoint),
         "process_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,

@@ -32,7 +32,7 @@ def likeness(value: Any) -> Hashable:
     seen: dict[int, int] = {}
     storages: dict[int, int] = {}
 
-    def visit(node: Any) -> Hashable:
+    def visit(node: Any) -> Any:
         kind = type(node)
         if kind in _BY_VALUE:
             return kind, node

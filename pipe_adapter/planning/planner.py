@@ -140,25 +140,33 @@ class Planner:
 
     def _why_not(self, nearest: Plan, chunks_given: bool) -> str:
         index, stage = max(enumerate(nearest.stages), key=lambda pair: _over(pair[1]))
-        problem, limit = self.problem(nearest.chunks), min(self._bounds)
-        enough = problem.stages_that_fit(limit, more_than=self._stages)
-        if enough is not None:
-            advice = f"{enough} stages of {format_size(limit)} would do. Or use"
-        else:
-            peaks = [problem.outcome(1, i, i + 1, 0).memory.peak for i in range(problem.layers)]
-            largest = nearest.layers[peaks.index(max(peaks))]
-            advice = (
-                f"No number of stages would do: layer {largest.name!r} ({largest.type}) alone "
-                f"needs {format_size(max(peaks))} or more. Split it into smaller layers, or use"
-            )
+        advice = _more_stages(self.problem(nearest.chunks), nearest, min(self._bounds))
         can_split = chunks_given and nearest.chunks < self._survey.rows
         return (
             f"The model does not fit in {self._stages} stage(s): it is over by "
             f"{format_gib(_over(stage))}. With the most compact split, {nearest.balance}, and "
             f"chunks={nearest.chunks}, stage {index} needs {format_size(stage.memory.peak)} of "
             f"its {format_size(self._bounds[index])}.\n"
-            f"{advice} {'more chunks, ' * can_split}a smaller dtype or a smaller input."
+            f"{advice} Or use {'more chunks, ' * can_split}a smaller dtype or a smaller input."
         )
+
+
+def _more_stages(problem: Problem, nearest: Plan, limit: float) -> str:
+    """Say how many stages would do, or why none would."""
+    enough = problem.stages_that_fit(limit, more_than=len(nearest.stages))
+    if enough is not None:
+        return f"{enough} stages of {format_size(limit)} would do."
+    peaks = [problem.outcome(1, i, i + 1, 0).memory.peak for i in range(problem.layers)]
+    if max(peaks) <= limit:
+        return (
+            "No number of stages would do, as each one added makes the earlier ones hold more "
+            "micro-batches. Give the first stages more memory."
+        )
+    largest = nearest.layers[peaks.index(max(peaks))]
+    return (
+        f"No number of stages would do: layer {largest.name!r} ({largest.type}) alone needs "
+        f"{format_size(max(peaks))} or more. Split it into smaller layers."
+    )
 
 
 def _over(stage: StagePlan) -> int:

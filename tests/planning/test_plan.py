@@ -293,6 +293,12 @@ class TestErrors:
         with pytest.raises(ValueError, match=r"No number of stages would do: layer '2' \(Linear"):
             plan(model, torch.ones(2, 16), stages=2, memory_limit="1MiB")
 
+    def test_more_stages_do_not_help_where_inputs_fill_the_memory(self):
+        model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))), torch.ones(8192, 4)
+        limit = peaks(plan(model[:1], x, stages=1, chunks=8))[0]
+        with pytest.raises(ValueError, match="earlier ones hold more micro-batches"):
+            plan(model, x, stages=2, chunks=8, memory_limit=limit)
+
     @pytest.mark.parametrize(
         ("change", "error", "message"),
         [
