@@ -27,7 +27,8 @@ def generate_square_subsequent_mask(
     else:
         raise TypeError(f"A mask must have a float dtype or torch.bool, not {dtype}.")
 
-    if is_compiling() or sz < _ONE_PASS_FROM:
+    # A symbolic size is not compared, as that would tie an exported graph to one side.
+    if (type(sz) is int and sz < _ONE_PASS_FROM) or is_compiling():
         return torch.full((sz, sz), barred, dtype=dtype, device=device).triu_(1)
     # Row i of the mask is a window on one line of 2 * sz - 1 values, so one copy writes it all.
     # The window moves left from row to row, and strides cannot be negative: hence the flip.

@@ -124,16 +124,7 @@ class Pipe(Pipeline):
         return a mean. A micro-batch counts by its rows, or by ``loss_weight(its_target)``. For
         torch's own losses, ``reduction``, ``ignore_index`` and class weights are followed.
         """
-        if not torch.is_grad_enabled():
-            raise RuntimeError(
-                "train_step computes gradients, but they are switched off here.\n"
-                "Call it outside torch.no_grad(), or use pipe(x) to evaluate."
-            )
-        if torch_compat.has_hooks(self):
-            raise RuntimeError(
-                "train_step never has the whole output, so the hooks on the pipe itself cannot run."
-                "\nRegister them on a layer, or use loss_fn(pipe(x), target).backward()."
-            )
+        options.check_can_train(self)
         batch = self._split(inputs, kwargs, target)
         targets = [piece for _, _, piece in batch.pieces]
         shares = loss_shares(loss_fn, loss_weight, targets, batch.rows)

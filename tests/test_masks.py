@@ -67,7 +67,7 @@ def test_attention_cannot_see_the_future(dtype):
 
 @pytest.mark.slow
 @needs_torch(2, 3)
-def test_compiles_into_one_graph_for_any_size():
+def test_compiles_without_a_graph_break():
     def masked(x):
         return x + mask(x.shape[0], x.device, x.dtype)
 

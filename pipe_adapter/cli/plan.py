@@ -191,7 +191,7 @@ def _check_picture(path: Path) -> None:
     if not path.parent.is_dir():
         raise CommandError(f"cannot write {path}: there is no folder {path.parent}.")
     if find_spec("matplotlib") is None:
-        raise CommandError("--plot needs matplotlib: pip install 'pipe-adapter[plot]'")
+        raise CommandError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _save_picture(plans: dict[str, Plan], path: Path) -> None:

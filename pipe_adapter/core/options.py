@@ -1,12 +1,14 @@
-"""Read the options that every pipe takes."""
+"""Read the options that every pipe takes, and check how it is called."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipe_adapter.core.balance import cut, whole_number
 from pipe_adapter.core.errors import warn
+from pipe_adapter.core.torch_compat import has_hooks
 
 CHECKPOINT_MODES = ("always", "except_last", "never")
 Checkpoint = str | Iterable[str | int]
@@ -55,6 +57,19 @@ def positions_to_recompute(
         frozenset(i for i, names in enumerate(stage) if chosen.intersection(names))
         for stage in cut(layers, balance)
     ]
+
+
+def check_can_train(pipe: nn.Module) -> None:
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            "train_step computes gradients, but they are switched off here.\n"
+            "Call it outside torch.no_grad(), or use pipe(x) to evaluate."
+        )
+    if has_hooks(pipe):
+        raise RuntimeError(
+            "train_step never has the whole output, so the hooks on the pipe itself cannot run."
+            "\nRegister them on a layer, or on a Pipe use loss_fn(pipe(x), y).backward()."
+        )
 
 
 def warn_if_time_is_split(module: nn.Module, chunks: int, batch_dim: int) -> None:

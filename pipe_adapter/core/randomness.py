@@ -64,8 +64,7 @@ class Stream:
         outer, _current.stream = _current.stream, self
         try:
             if outer is None:
-                mode = (StockRedirect if self._stock else Redirect)(_current_generator)
-                with torch_compat.using_dispatch_mode(mode):
+                with torch_compat.using_dispatch_mode(_MODES[self._stock]):
                     yield
             else:
                 yield
@@ -83,6 +82,10 @@ _current = _Current()
 def _current_generator() -> torch.Generator:
     assert _current.stream is not None
     return _current.stream.generator
+
+
+# They hold no state of their own, so all threads can share them.
+_MODES = {True: StockRedirect(_current_generator), False: Redirect(_current_generator)}
 
 
 def in_stream() -> bool:

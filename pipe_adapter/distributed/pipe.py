@@ -138,16 +138,7 @@ class DistributedPipe(nn.Module):
         """
 
         def prepare() -> Request:
-            if not torch.is_grad_enabled():
-                raise RuntimeError(
-                    "Gradients are switched off, but train_step computes them.\n"
-                    "Call it outside torch.no_grad(), or use pipe(x) to evaluate."
-                )
-            if torch_compat.has_hooks(self):
-                raise RuntimeError(
-                    "The pipe itself has hooks, which need the whole output that train_step "
-                    "never has.\nRegister them on a layer."
-                )
+            options.check_can_train(self)
             request = self._request(inputs, kwargs, target)
             targets = [piece for _, _, piece in request.batch.pieces]
             shares, weight = shares_and_weight(loss_fn, loss_weight, targets, request.batch.rows)

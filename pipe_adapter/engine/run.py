@@ -1,7 +1,7 @@
 """Take each micro-batch through each stage: what ``forward`` and ``train_step`` have in common."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -103,7 +103,7 @@ class Run:
 
         with context.lock:
             if plan.bindings or plan.own_random_stream:
-                with self._surroundings(plan, microbatch):
+                with rebound(plan.bindings), self._random_stream(plan, microbatch):
                     output = self._compute(plan, task, args)
             else:
                 output = self._compute(plan, task, args)
@@ -120,14 +120,11 @@ class Run:
                 letter = self.dispatched(letter, stage, receiver, microbatch)
             mail.post(stage, receiver, letter)
 
-    def _surroundings(self, plan: StagePlan, microbatch: int) -> ExitStack:
-        with ExitStack() as stack:
-            stack.enter_context(rebound(plan.bindings))
-            if plan.own_random_stream:
-                key = microbatch * (self.last + 1) + plan.context.index
-                stock = plan.context.traits.stock
-                stack.enter_context(Stream(self.call.seed, key, stock=stock).active())
-            return stack.pop_all()
+    def _random_stream(self, plan: StagePlan, microbatch: int) -> AbstractContextManager[None]:
+        if not plan.own_random_stream:
+            return nullcontext()
+        key = microbatch * (self.last + 1) + plan.context.index
+        return Stream(self.call.seed, key, stock=plan.context.traits.stock).active()
 
     def _compute(self, plan: StagePlan, task: Task, args: tuple[Any, ...]) -> Any:
         stage = task.stage.index
