@@ -155,8 +155,8 @@ class TrainingRun(Run):
                     "micro-batch and that did not come with the input, such as a side loss kept "
                     "on a layer. train_step would pair it with the wrong micro-batch.\n"
                     "Pass it along with the layers' outputs or as a skip connection, register a "
-                    "shared weight on each layer that uses it, or use "
-                    "loss_fn(pipe(x), target).backward()."
+                    "shared weight on each layer that uses it, give a penalty on all weights a "
+                    "backward() of its own, or use loss_fn(pipe(x), target).backward()."
                 )
 
 
