@@ -11,7 +11,7 @@ from pipe_adapter.core import torch_compat, tree
 from pipe_adapter.core.task import Task
 from pipe_adapter.engine.call import Call, Request
 from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.mail import CALLER, VALUE, Letter
+from pipe_adapter.engine.mail import VALUE, Letter
 from pipe_adapter.engine.run import Run
 from pipe_adapter.engine.schedule import forward_only
 
@@ -38,9 +38,7 @@ class ForwardRun(Run):
         return None if as_it_is else partial(self._take, stage, microbatch)
 
     def _take(self, stage: int, microbatch: int, tensor: Tensor, sender: int) -> Tensor:
-        taken = self.moved(tensor, stage, microbatch)
-        if taken is tensor and sender == CALLER and self.copies_inputs:
-            taken = tensor.clone()
+        taken = self.moved(tensor, sender, stage, microbatch)
         return taken if microbatch else self.inherit_dim(tensor, taken)
 
     def dispatched(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> Letter:

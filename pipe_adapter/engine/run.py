@@ -18,7 +18,7 @@ from pipe_adapter.core.task import Task, run_as
 from pipe_adapter.core.torch_compat import version
 from pipe_adapter.engine.call import Call, Request, StagePlan
 from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.mail import VALUE, Letter, Mail, countable
+from pipe_adapter.engine.mail import CALLER, VALUE, Letter, Mail, countable
 from pipe_adapter.engine.schedule import Action, Schedule
 from pipe_adapter.engine.sharing import shared_write_error
 
@@ -180,9 +180,13 @@ class Run:
             self._borrowed[key] = self.inherit_dim(tensor, copy)
         return self._borrowed[key]
 
-    def moved(self, tensor: Tensor, stage: int, microbatch: int) -> Tensor:
+    def moved(self, tensor: Tensor, sender: int, stage: int, microbatch: int) -> Tensor:
+        """``tensor`` on the stage's device, and safe for its layers to write to."""
         ready = self.mail[microbatch].ready.get(tensor.device) if self.has_streams else None
-        return self.engine.transport.receive(tensor, self.homes[stage], ready)
+        taken = self.engine.transport.receive(tensor, self.homes[stage], ready)
+        if taken is tensor and sender == CALLER and self.copies_inputs:
+            return tensor.clone()
+        return taken
 
     def inherit_dim(self, tensor: Tensor, copy: Tensor) -> Tensor:
         """Remember that ``copy`` is a NoChunk or Chunk input, in case it comes out at the end."""

@@ -108,9 +108,7 @@ class TrainingRun(Run):
 
     def _take(self, stage: int, microbatch: int, tensor: Tensor, sender: int) -> Tensor:
         source = tensor.detach() if tensor.requires_grad else tensor
-        taken = self.moved(source, stage, microbatch)
-        if taken is source and sender == CALLER and self.copies_inputs:
-            taken = source.clone()
+        taken = self.moved(source, sender, stage, microbatch)
         if not tensor.requires_grad:
             return taken
         cuts = self._outer_cuts[stage] if sender == CALLER else self._cuts[sender, microbatch]
