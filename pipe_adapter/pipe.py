@@ -157,6 +157,9 @@ class Pipe(Pipeline):
         """What turns a layer's output into the next one's arguments, in a call with ``inputs``."""
         return as_one_argument
 
+    def _on_side_channel(self, message: str) -> None:
+        raise RuntimeError(message)
+
     def _layer_keys(self) -> list[LayerKey]:
         return self._partitioning.keys
 
@@ -172,7 +175,13 @@ class Pipe(Pipeline):
             )
         arguments = self._arguments(batch.pieces[0][0])
         return Request(
-            stages, batch, self.batch_dim, checkpoint, self.deferred_batch_norm, arguments
+            stages,
+            batch,
+            self.batch_dim,
+            checkpoint,
+            self.deferred_batch_norm,
+            arguments,
+            self._on_side_channel,
         )
 
     # As a sequence of layers, like the module that it was made from.

@@ -58,6 +58,9 @@ class Dialect(Pipe):
         self._keys = [LayerKey(name, path) for name, path in zip(names, paths, strict=True)]
         options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
 
+    def _on_side_channel(self, message: str) -> None:
+        warn(message)  # The old Pipes ran such a model, and it may only be keeping a log there.
+
     def _layer_keys(self) -> list[LayerKey]:
         return self._keys
 

@@ -1,6 +1,5 @@
 """What can be told about layers without running them, so that safeguards cost only where needed."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,12 +7,12 @@ import torch
 from torch import nn
 
 from pipe_adapter.core import torch_compat
+from pipe_adapter.core.code import names_in
 
 # Code that names one of these reads or sets the process-wide generator's state.
 GENERATOR_STATE_NAMES = frozenset({"fork_rng", "get_rng_state", "set_rng_state", "manual_seed"})
 _CHECKPOINT_NAMES = frozenset({"checkpoint", "checkpoint_fn", "checkpoint_sequential"})
 _PYTHON_RANDOM_NAMES = frozenset({"random", "choice", "randint", "shuffle", "uniform"})
-_SET_UP_METHODS = ("__init__", "reset_parameters")
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _ALPHA_DROPOUTS = (nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -85,17 +84,4 @@ def _uses_generator_state(module: nn.Module) -> bool:
 
 def _names_used_by(module: nn.Module) -> frozenset[str]:
     cls: type = type(module)
-    return _names_in(cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(cls: type) -> frozenset[str]:
-    """The global and attribute names that the methods of a user's class mention."""
-    return frozenset(
-        name
-        for base in cls.__mro__
-        if not base.__module__.startswith(("torch.nn.", "pipe_adapter."))
-        for method_name, method in vars(base).items()
-        if method_name not in _SET_UP_METHODS and hasattr(method, "__code__")
-        for name in method.__code__.co_names
-    )
+    return names_in(cls)

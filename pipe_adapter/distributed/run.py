@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipe_adapter.core import tree
 from pipe_adapter.core.devices import physical
-from pipe_adapter.core.errors import add_note
+from pipe_adapter.core.errors import add_note, warn
 from pipe_adapter.core.loss import LossFn, scalar_loss
 from pipe_adapter.core.recompute import recomputed
 from pipe_adapter.core.task import StageContext, Task, run_as
@@ -56,6 +56,7 @@ class Run:
         self._scale = scale
         self._frames = frames
         self._loans = loans
+        self._watch = share.watch()
         self._stopped = False
         self._tapes: dict[tuple[int, int], _Tape] = {}
         self._postponed: Callable[[], None] | None = None
@@ -65,10 +66,12 @@ class Run:
         self._keywords = {i: request.keywords_of(i, stage) for i, stage in share.stages.items()}
 
     def raise_error(self) -> None:
-        """Raise what a layer raised, if one did."""
+        """Raise what a layer raised, or what it may have got wrong unawares."""
         try:
             if self._error is not None:
                 raise self._error
+            if fault := self._watch.fault(len(self.request.batch.pieces)):
+                raise RuntimeError(fault)
         finally:
             self._error = None
 
@@ -154,6 +157,8 @@ class Run:
         if request.loss_fn is not None:
             if stage == self._last or not context.traits.stock:
                 self._check_self_contained(task, tape)
+            if microbatch == 0 and self._last not in self._stages and not context.traits.stock:
+                self._warn_of_side_losses(stage, tape)
             self._tapes[stage, microbatch] = tape
         return sent if stage < self._last else None
 
@@ -201,7 +206,8 @@ class Run:
         watched = {f"the keyword {name!r}": value for name, value in kwargs.items()}
         watched["an input that shares memory with another, or with a stashed tensor"] = tape.cut_off
         before = {what: _versions(value) for what, value in watched.items()}
-        output = (recomputed if again else run_as)(task, self._stages[stage], args, kwargs)
+        with self._watch.around(task):
+            output = (recomputed if again else run_as)(task, self._stages[stage], args, kwargs)
         for what, value in watched.items():
             if _versions(value) != before[what]:
                 raise RuntimeError(
@@ -231,6 +237,22 @@ class Run:
                     "nor part of this micro-batch. The ranks would not agree on it.\nRegister it "
                     "on a layer that uses it, or pass it as a keyword or with the layers' outputs."
                 )
+
+    def _warn_of_side_losses(self, stage: int, tape: _Tape) -> None:
+        kept = {
+            value.grad_fn: f"{type(module).__name__}.{name}"
+            for module in self._stages[stage].modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
+        }
+        for node in nodes_behind(tape.roots) if kept else ():
+            kept.pop(node, None)
+        for place in kept.values():
+            warn(
+                f"Stage {stage} keeps a scalar that needs a gradient in {place}. loss_fn runs on "
+                "another rank, so it cannot add that to the loss. If it should, pass the scalar "
+                "along with the layers' outputs or with pipe_adapter.skip; if not, detach it."
+            )
 
     # Backward.
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipe_adapter.core.channels import Watch, find_channels
 from pipe_adapter.core.devices import physical
 from pipe_adapter.core.keys import some
 from pipe_adapter.core.placement import place, tensor_slots
@@ -32,6 +33,8 @@ class Share:
         """The names of each tensor in the whole model that has several."""
         self.unloaded: set[str] = set()
         """The keys that were on the meta device, and that have not been loaded since."""
+        channels = find_channels([list(stage.modules()) for stage in stages])
+        self._channels = {index: found for index, found in channels.items() if index in self.stages}
 
         backend = "nccl" if device.type == "cuda" else "gloo"
         replicated = team.layout.replicas > 1
@@ -92,6 +95,9 @@ class Share:
         for tie in self.ties:
             if (gradient := tie.held_by(self.layers).grad) is not None:
                 broadcast(gradient, tie.ranks[0], tie.group)
+
+    def watch(self) -> Watch:
+        return Watch(self._channels, lambda stage, holder: holder if stage in self.stages else None)
 
     def holds(self, key: str) -> bool:
         """Whether a key of the plain model belongs to one of this rank's layers."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pipe_adapter.core import keywords, randomness, torch_compat
 from pipe_adapter.core.batchnorm import DeferredStatistics
+from pipe_adapter.core.channels import Watch, find_channels
 from pipe_adapter.core.microbatch import Split
 from pipe_adapter.core.redirect import device_generator
 from pipe_adapter.core.skip import skip_routes
@@ -32,6 +33,7 @@ class Request:
     """A mode, or for each stage the positions of the layers to recompute."""
     deferred_batch_norm: bool
     arguments: Callable[[Any], tuple[Any, ...]]
+    on_side_channel: Callable[[str], None]
 
 
 @dataclass(slots=True)
@@ -57,6 +59,11 @@ class Call:
         self.sharing = Sharing(request.stages, devices, also_lend)
         self.seed = randomness.Seed()
         traits = list(map(traits_of, self.sharing.modules))
+
+        may_talk = sum(not t.stock for t in traits) > 1
+        run_apart = count > 1 or any(self.sharing.replicas)
+        channels = find_channels(self.sharing.originals) if may_talk and run_apart else {}
+        self.watch = Watch(channels, self.sharing.seen_by)
 
         cpu_generator_is_contested = not randomness.in_stream() and (
             engine.has_several_workers or threading.current_thread() is not threading.main_thread()

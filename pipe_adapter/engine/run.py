@@ -39,6 +39,7 @@ class Run:
         self.copies_inputs = len(self.pieces) > 1 and any(
             plan.context.traits.may_write_input for plan in call.stages
         )
+        self._on_side_channel = request.on_side_channel
         self._borrowed: dict[tuple[int, object], Tensor] = {}
         self._lent: list[tuple[str, Tensor, int]] = []
         self._marked: list[Tensor] = []
@@ -87,6 +88,8 @@ class Run:
                 statistics.commit()
             if len(self.pieces) > 1 or engine.has_several_workers:
                 call.sharing.check_buffers()
+        if fault := call.watch.fault(len(self.pieces)):
+            self._on_side_channel(fault)
         for name, tensor, seen in self._lent:
             if version(tensor) != seen:
                 raise shared_write_error(f"the {name} of shape {tuple(tensor.shape)}")
@@ -102,8 +105,9 @@ class Run:
         task = Task(context, microbatch, skips)
 
         with context.lock:
-            if plan.bindings or plan.own_random_stream:
-                with rebound(plan.bindings), self._random_stream(plan, microbatch):
+            if plan.bindings or plan.own_random_stream or microbatch == 0:
+                watch = self.call.watch.around(task)
+                with watch, rebound(plan.bindings), self._random_stream(plan, microbatch):
                     output = self._compute(plan, task, args)
             else:
                 output = self._compute(plan, task, args)

@@ -35,12 +35,14 @@ class Sharing:
     ) -> None:
         self.modules: list[list[nn.Module]] = []
         self.replicas: list[list[Binding]] = []
+        self._copies: list[dict[int, nn.Module]] = [{} for _ in stages]
         homes: dict[int, torch.device] = {}
-        for stage, device in zip(stages, devices, strict=True):
-            modules, replicas = list(stage.modules()), []
+        self.originals = [list(stage.modules()) for stage in stages]
+        for index, (stage, device) in enumerate(zip(stages, devices, strict=True)):
+            modules, replicas = self.originals[index], []
             if any(homes.get(id(module), device) != device for module in modules):
                 # Two workers cannot both rebind one module's state, so the later gets a replica.
-                replicas = list(_replicas(stage, device, homes, {}))
+                replicas = list(_replicas(stage, device, homes, self._copies[index]))
                 with rebound(replicas):
                     modules = list(stage.modules())
             homes.update(dict.fromkeys(map(id, modules), device))
@@ -70,6 +72,10 @@ class Sharing:
             if len(holders) > 1 and slot.name in buffer_slots(module):
                 self._buffers.append((module, slot))
         self._before = {id(slot.tensor): slot.tensor.detach().clone() for _, slot in self._buffers}
+
+    def seen_by(self, stage: int, holder: Any) -> Any:
+        """``holder``, or the replica that the stage has in its place."""
+        return self._copies[stage].get(id(holder), holder)
 
     def check_buffers(self) -> None:
         """Undo and refuse updates to a shared buffer, which come in another order in a pipe."""

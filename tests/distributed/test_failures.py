@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 from pipe_adapter import DistributedPipe, NoChunk
 from pipe_adapter.core.torch_compat import TORCH_VERSION
+from tests.core.talkers import HARMLESS, TALKERS, Collect, sharing
 from tests.distributed.models import (
     SCHEDULES,
     Apply,
@@ -164,6 +166,41 @@ def test_what_separate_processes_would_get_wrong_is_refused():
     far = nn.Linear(4, 4)
     penalised = {"loss_fn": lambda *pair: F.mse_loss(*pair) + far.weight.sum()}
     refused(RuntimeError, "neither a parameter of this rank", far, nn.Tanh(), **penalised)
+
+
+@on_ranks(2)
+def test_layers_that_talk_through_a_shared_object_are_refused():
+    collector = sharing([], Collect, Collect)
+    talkers = [TALKERS[place]() for place in ("Push.shared", "Context.mask", "Keep.kept")]
+    for model in (collector, *talkers):
+        with pytest.raises(RuntimeError, match="Stage 0 leaves a tensor"):
+            step(DistributedPipe(model, [1, 1], chunks=2, checkpoint="never"))
+    for case in ("a cache in a dict", "a shared layer that keeps its output"):
+        check_step(*both(HARMLESS[case](), [1, 1], chunks=2), *batch())
+
+
+class Balanced(nn.Linear):
+    """Keeps a side loss, as a mixture of experts does."""
+
+    def __init__(self, passed_on):
+        super().__init__(4, 4)
+        self.passed_on = passed_on
+
+    def forward(self, x):
+        x = super().forward(x)
+        self.penalty = x.square().mean()
+        return x + self.penalty if self.passed_on else x
+
+
+@pytest.mark.parametrize("passed_on", [False, True])
+@on_ranks(2)
+def test_a_side_loss_that_cannot_reach_the_last_rank_is_named(passed_on):
+    pipe = DistributedPipe(nn.Sequential(Balanced(passed_on), Balanced(False)), [1, 1], chunks=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step(pipe)
+    named = any("Balanced.penalty" in str(warning.message) for warning in caught)
+    assert named == (dist.get_rank() == 0 and not passed_on)
 
 
 @on_ranks(2)
