@@ -278,3 +278,22 @@ def test_a_rank_keeps_only_its_own_layers_under_their_names():
     assert [layer() is not None for layer in layers] == own
     assert list(pipe.state_dict()) == [key for key in plain.state_dict() if own[int(key[0])]]
     assert (pipe.replica, pipe.devices) == (0, [torch.device("cpu")] * 4)
+
+
+@on_ranks(2)
+def test_the_sharded_scaler_skips_a_step_on_all_ranks_when_one_overflows():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    (pipe, plain), (x, y) = both(mlp(), [2, 2], chunks=2), batch()
+    optimizer, scaler = torch.optim.SGD(pipe.parameters(), 0.1), ShardedGradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    for overflows in (True, False):
+        optimizer.zero_grad()
+        pipe.train_step(x, target=y, loss_fn=lambda *pair: scaler.scale(F.mse_loss(*pair)))
+        if overflows and dist.get_rank() == 0:
+            next(pipe.parameters()).grad[0] = torch.inf
+        scaler.step(optimizer)
+        scaler.update()
+    F.mse_loss(plain(x), y).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    assert_same_state(pipe, plain)
