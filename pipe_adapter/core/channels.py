@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from logging import Logger
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from pipe_adapter.core.task import Task
 from pipe_adapter.core.torch_compat import MODULE_INTERNALS
 
 _ROWS = (list, tuple, deque)
-_ENDS = (type(None), int, float, str, Tensor, FunctionType, ModuleType, threading.local)
+# A logger leads to every other in the process, which would take milliseconds of each call.
+_ENDS = (type(None), int, float, str, Tensor, FunctionType, ModuleType, Logger, threading.local)
 _DEPTH = 3
 _LARGEST = 512  # Items. Anything larger is data, such as a vocabulary, and too slow to look at.
 

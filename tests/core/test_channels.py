@@ -1,5 +1,6 @@
 """Layers that share a Python object: the plain model's result, or an error."""
 
+import logging
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from pipe_adapter import Pipe
 from pipe_adapter.compat import FairscalePipe
+from pipe_adapter.core.channels import find_channels
 from tests.core.talkers import HARMLESS, TALKERS, Collect, sharing
 from tests.support import (
     WORKER_EACH,
@@ -78,3 +80,9 @@ def test_other_shared_objects_are_left_alone(case, checkpoint, devices):
         warnings.simplefilter("error")
         for _ in range(2):
             assert_trains_alike(pipe, plain, torch.randn(8, 4))
+
+
+def test_a_logger_is_not_searched():
+    model = sharing([logging.getLogger(__name__)], Collect, Collect)
+    channels = find_channels([list(layer.modules()) for layer in model])
+    assert [channel.name for channel in channels[0]] == ["Collect.shared"]
