@@ -15,6 +15,7 @@ from pipe_adapter.core import microbatch, options, tree
 from pipe_adapter.core.devices import Device, parse_device, parse_devices, physical
 from pipe_adapter.core.task import as_one_argument
 from pipe_adapter.core.torch_compat import storage_id
+from pipe_adapter.planning.ledger import size_of
 from pipe_adapter.planning.solver import check_stages, partition
 
 Arguments = Callable[[Any], tuple[Any, ...]]
@@ -118,7 +119,7 @@ def _by_size(
 
     def size(layer: nn.Module, args: tuple[Any, ...], device: torch.device) -> tuple[Any, float]:
         output, activations = _activation_bytes(layer, args)
-        return output, activations * scale + param_scale * sum(map(_bytes, layer.parameters()))
+        return output, activations * scale + param_scale * sum(map(size_of, layer.parameters()))
 
     return partition(_measure(size, module, few.pieces[0], device, arguments), stages)
 
@@ -166,11 +167,7 @@ def _activation_bytes(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, int
         output = layer(*args)
     sizes: dict[int, int] = {}
     for tensor in (*kept, *tree.tensors(output)):
-        sizes[storage_id(tensor)] = max(sizes.get(storage_id(tensor), 0), _bytes(tensor))
+        sizes[storage_id(tensor)] = max(sizes.get(storage_id(tensor), 0), size_of(tensor))
     for tensor in (*tree.tensors(args), *layer.parameters(), *layer.buffers()):
         sizes.pop(storage_id(tensor), None)
     return output, sum(sizes.values())
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

@@ -48,6 +48,11 @@ def parse_checkpoint(checkpoint: Any, names: Sequence[str]) -> str | list[str]:
     return chosen
 
 
+def microbatches_to_recompute(checkpoint: Any, count: int) -> int:
+    """How many of ``count`` micro-batches, from the first on, recompute their whole stage."""
+    return {"always": count, "except_last": count - 1}.get(str(checkpoint), 0)
+
+
 def positions_to_recompute(
     checkpoint: Any, layers: Sequence[tuple[str, str]], balance: Sequence[int]
 ) -> list[frozenset[int]]:

@@ -24,6 +24,16 @@ from pipe_adapter.core.redirect import (
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Spreads neighbouring keys over all the seed's bits.
 
 
+def draw_seed() -> int:
+    """Take a seed from the CPU's global generator."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def seed_for(key: int, seed: int) -> int:
+    """The seed of one task or rank, among all that share ``seed``."""
+    return (seed + key * _GOLDEN_RATIO) % 2**63
+
+
 class Seed:
     """One call's seed. A model that draws nothing leaves the global generator alone."""
 
@@ -33,7 +43,7 @@ class Seed:
     def get(self) -> int:
         with GLOBAL_GENERATOR:
             if self.value is None:
-                self.value = int(torch.randint(2**62, (), device="cpu"))
+                self.value = draw_seed()
             return self.value
 
 
@@ -49,7 +59,7 @@ class Stream:
     @property
     def generator(self) -> torch.Generator:
         if self._generator is None:
-            seed = (self._seed.get() + self._key * _GOLDEN_RATIO) % 2**63
+            seed = seed_for(self._key, self._seed.get())
             self._generator = torch.Generator().manual_seed(seed)
         return self._generator
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,9 @@ class ThreadState:
     @property
     def autocasting(self) -> bool:
         return any(self.autocast.values())
+
+    def without_autocast(self) -> "ThreadState":
+        return replace(self, autocast=dict.fromkeys(self.autocast))
 
     def applied(self, *, cache: bool = True) -> AbstractContextManager[Any]:
         """Switch this thread to these settings until the context ends."""

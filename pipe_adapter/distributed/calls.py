@@ -168,7 +168,7 @@ class Calls:
 
 def _between_layers(state: ThreadState) -> ThreadState:
     """The settings for all but the layers' forwards. Frames outlive a call's inference mode."""
-    return dataclasses.replace(state, inference=False, autocast=dict.fromkeys(state.autocast))
+    return dataclasses.replace(state.without_autocast(), inference=False)
 
 
 def _total_loss(run: Run) -> tuple[float, torch.dtype | None]:

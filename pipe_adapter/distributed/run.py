@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import tree
+from pipe_adapter.core import options, tree
 from pipe_adapter.core.devices import physical
 from pipe_adapter.core.errors import add_note, warn
 from pipe_adapter.core.loss import LossFn, scalar_loss
@@ -197,10 +197,10 @@ class Run:
 
     def _compute(self, task: Task, tape: _Tape, args: Any, kwargs: dict[str, Any]) -> Any:
         request, stage = self.request, task.stage.index
-        whole = {"always": task.stage.count, "except_last": task.stage.count - 1}
+        whole = options.microbatches_to_recompute(request.checkpoint, task.stage.count)
         # Where its backward follows at once, recomputing the last stage would save nothing.
         saves_memory = stage < self._last or request.schedule == "gpipe"
-        again = saves_memory and task.index < whole.get(str(request.checkpoint), 0)
+        again = saves_memory and task.index < whole
         tape.recomputed = again or bool(task.stage.recompute)
 
         watched = {f"the keyword {name!r}": value for name, value in kwargs.items()}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Spreads neighbouring ranks over all the seed's bits.
+from pipe_adapter.core.randomness import draw_seed, seed_for
 
 
 class RankSeed:
@@ -25,7 +25,7 @@ class RankSeed:
     def in_force(self) -> Iterator[None]:
         """Afterwards the generators are as they were, and ``used`` says if anything was drawn."""
         before = self._states()
-        seed = (self.move_on() + self._rank * _GOLDEN_RATIO) % 2**63
+        seed = seed_for(self._rank, draw_seed())
         for generator in self._generators:
             generator.manual_seed(seed)
         seeded = self._states()
@@ -37,9 +37,9 @@ class RankSeed:
                 generator.set_state(state)
 
     @staticmethod
-    def move_on() -> int:
+    def move_on() -> None:
         """Use up a seed, as every rank must if any of them drew."""
-        return int(torch.randint(2**62, (), device="cpu"))
+        draw_seed()
 
     def _states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]

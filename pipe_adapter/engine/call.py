@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipe_adapter.core import keywords, randomness, torch_compat
+from pipe_adapter.core import keywords, options, randomness, torch_compat
 from pipe_adapter.core.batchnorm import DeferredStatistics
 from pipe_adapter.core.channels import Watch, find_channels
 from pipe_adapter.core.microbatch import Split
@@ -82,7 +82,7 @@ class Call:
 
         can_recompute = self.state.grad and not torch_compat.is_transformed()
         checkpoint = request.checkpoint if can_recompute else "never"
-        whole = {"always": count, "except_last": count - 1}.get(str(checkpoint), 0)
+        whole = options.microbatches_to_recompute(checkpoint, count)
         inputs, kwargs, _ = request.batch.pieces[0]
         dims = {k: request.batch.dims_in(value, request.batch_dim) for k, value in kwargs.items()}
 

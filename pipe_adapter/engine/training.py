@@ -1,6 +1,5 @@
 """``pipe.train_step``: the graph is cut between stages, and each runs its own backward."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -38,8 +37,7 @@ class TrainingRun(Run):
         self._losses: dict[int, Tensor] = {}
         self._cuts: dict[tuple[int, int], list[_Cut]] = defaultdict(list)
         self._outer_cuts: list[list[_Cut]] = [[] for _ in self.homes]
-        state = self.call.state
-        self._without_autocast = dataclasses.replace(state, autocast=dict.fromkeys(state.autocast))
+        self._without_autocast = self.call.state.without_autocast()
         self._fresh = [p for stage in request.stages for p in stage.parameters() if p.grad is None]
         self._backward_began = False
 

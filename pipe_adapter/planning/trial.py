@@ -50,8 +50,7 @@ class Trial:
         # A weight that the layer uses without holding it has no stand-in, and must get no
         # gradient. `inputs` is for that case alone, as reentrant checkpoints refuse it.
         inputs = own if leaves.difference(own) else None
-        state = ThreadState.capture([self.device])
-        with replace(state, autocast=dict.fromkeys(state.autocast)).applied():
+        with ThreadState.capture([self.device]).without_autocast().applied():
             root.backward(torch.empty(0), inputs=inputs)
 
     def copy(self) -> "Trial":

@@ -16,7 +16,7 @@ from pipe_adapter.compat.fairseq.keys import Form
 from pipe_adapter.compat.fairseq.optimizer import OptimizerError
 from pipe_adapter.compat.fairseq.pickles import plain_values_allowed
 from pipe_adapter.compat.fairseq.placement import check_balance, read_numbers
-from pipe_adapter.compat.fairseq.settings import HALF_FLAGS, Settings, as_flag
+from pipe_adapter.compat.fairseq.settings import HALF_FLAGS, Settings, as_flag, flag_for
 from pipe_adapter.state.torch_file import NeedsTrustError, read_torch
 
 __all__ = ["convert", "is_checkpoint", "read"]
@@ -104,7 +104,7 @@ def _installed_fairseq() -> str | None:
 
 def _describe(settings: Settings, is_pipeline: bool) -> str:
     flags = [f"--arch {settings.arch}"]
-    for flag in ("--pipeline-balance", "--pipeline-devices") if is_pipeline else ():
-        if numbers := read_numbers(settings.get(flag[2:].replace("-", "_")), flag):
-            flags.append(f"{flag} {as_flag(numbers)}")
+    for name in ("pipeline_balance", "pipeline_devices") if is_pipeline else ():
+        if numbers := read_numbers(settings.get(name), flag_for(name)):
+            flags.append(f"{flag_for(name)} {as_flag(numbers)}")
     return " ".join(flags)

@@ -13,7 +13,7 @@ from pipe_adapter.compat.fairseq import keys
 from pipe_adapter.compat.fairseq.halves import halves_of
 from pipe_adapter.compat.fairseq.patching import Original
 from pipe_adapter.compat.fairseq.placement import Placement, half_placement, whole_placement
-from pipe_adapter.compat.fairseq.settings import as_flag
+from pipe_adapter.compat.fairseq.settings import as_flag, flag_for
 from pipe_adapter.core.devices import parse_devices
 from pipe_adapter.core.errors import add_note
 
@@ -70,7 +70,7 @@ def keep_the_whole_pipe(original: Original, self: Any, cfg: Any) -> None:
     for option in ("print_alignment", "retain_dropout"):
         if getattr(cfg.generation, option, None):
             raise ValueError(
-                f"fairseq's pipeline transformer has no --{option.replace('_', '-')}.\n"
+                f"fairseq's pipeline transformer has no {flag_for(option)}.\n"
                 "Use the ordinary one: pipe-adapter convert OLD.pt NEW.pt --to plain"
             )
     flags, pipe = cfg.distributed_training, self.model

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from pipe_adapter.compat.fairseq.settings import as_flag
+from pipe_adapter.compat.fairseq.settings import as_flag, flag_for
 from pipe_adapter.core.balance import as_list, even_balance, whole_number
 
 
@@ -90,7 +90,7 @@ def half_placement(flags: Any, half: str, layers: int, now: Placement | None = N
 
 def _read(flags: Any, prefix: str) -> tuple[list[int] | None, list[int] | None]:
     balance, devices = (
-        read_numbers(getattr(flags, name, None), f"--{name.replace('_', '-')}")
+        read_numbers(getattr(flags, name, None), flag_for(name))
         for name in (f"{prefix}_balance", f"{prefix}_devices")
     )
     return balance, devices

@@ -13,10 +13,9 @@ from typing import Any
 from pipe_adapter.compat.fairseq.model import is_pipeline_model
 from pipe_adapter.compat.fairseq.patching import Original
 from pipe_adapter.compat.fairseq.placement import read_numbers
-from pipe_adapter.compat.fairseq.settings import HALF_FLAGS, as_flag
+from pipe_adapter.compat.fairseq.settings import LIST_FLAGS, as_flag, flag_for
 from pipe_adapter.core.devices import CPU_VARIABLE, gpus_are_cpus
 
-_LIST_FLAGS = ("pipeline_balance", "pipeline_devices", *HALF_FLAGS)
 _SECONDS_TO_FINISH_A_BATCH = 10
 
 
@@ -45,8 +44,8 @@ def _tidy_lists(flags: Namespace) -> dict[str, Any]:
     """Check the lists, which fairseq hands to ``eval``, and return those that are there."""
     lists = {
         name: numbers
-        for name in _LIST_FLAGS
-        if (numbers := read_numbers(getattr(flags, name, None), f"--{name.replace('_', '-')}"))
+        for name in LIST_FLAGS
+        if (numbers := read_numbers(getattr(flags, name, None), flag_for(name)))
     }
     if "pipeline_balance" in lists:
         lists.setdefault("pipeline_devices", list(range(len(lists["pipeline_balance"]))))
@@ -57,7 +56,7 @@ def _tidy_lists(flags: Namespace) -> dict[str, Any]:
 
 def _override_saved_flags(flags: Namespace, given: dict[str, Any]) -> None:
     if all(any(half in name for name in given) for half in ("encoder", "decoder")):
-        given = dict.fromkeys(_LIST_FLAGS) | given  # Together they replace the saved placement.
+        given = dict.fromkeys(LIST_FLAGS) | given  # Together they replace the saved placement.
     own = ast.literal_eval(getattr(flags, "model_overrides", "{}"))
     flags.model_overrides = repr(given | own)
 

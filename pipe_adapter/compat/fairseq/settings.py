@@ -45,6 +45,12 @@ _READ_DIFFERENTLY = ("adaptive_softmax_cutoff", "layernorm_embedding")
 HALF_FLAGS = tuple(
     f"pipeline_{half}_{what}" for half in ("encoder", "decoder") for what in ("balance", "devices")
 )
+LIST_FLAGS = ("pipeline_balance", "pipeline_devices", *HALF_FLAGS)
+
+
+def flag_for(setting: str) -> str:
+    """A setting's name on the command line."""
+    return f"--{setting.replace('_', '-')}"
 
 
 def as_flag(numbers: Iterable[int]) -> str:
@@ -123,7 +129,7 @@ class Settings:
                 "both an ordinary and a pipeline form.\nKeep that architecture."
             )
         options = _READ_DIFFERENTLY + (_IGNORED_BY_PIPELINE if to_pipeline else ())
-        if used := [f"--{name.replace('_', '-')}" for name in options if self.get(name)]:
+        if used := [flag_for(name) for name in options if self.get(name)]:
             other = "pipeline" if to_pipeline else "ordinary"
             raise ValueError(
                 f"the checkpoint was trained with {' and '.join(used)}, for which fairseq's "
@@ -148,7 +154,7 @@ class Settings:
             _name=arch,
             arch=arch,
             pipeline_model_parallel=False,
-            **dict.fromkeys(("pipeline_balance", "pipeline_devices", *HALF_FLAGS)),
+            **dict.fromkeys(LIST_FLAGS),
             **{name: type(self.get(name))() for name in _IGNORED_BY_PIPELINE if self.get(name)},
         )
 
