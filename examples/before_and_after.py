@@ -1,6 +1,7 @@
 """One model, split by fairscale's Pipe and by ours. It needs ``fairscale``."""
 
 import copy
+import threading
 
 import fairscale.nn
 import torch
@@ -32,3 +33,7 @@ def main():
 
 if __name__ == "__main__":
     main()  # In a function, as fairscale's Pipe hangs at exit when it is a global variable.
+    # Its workers may still be freeing tensors, which aborts the process if exit comes first.
+    for thread in threading.enumerate():
+        if thread.name.endswith("(worker)"):
+            thread.join(timeout=5)
