@@ -14,7 +14,7 @@ import torch
 from plan_memory import cross_entropy, distilgpt2
 
 from pipe_adapter import Pipe, plan
-from pipe_adapter.core.balance import even_balance
+from pipe_adapter.split.balance import even_balance
 
 
 def main() -> None:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipe_adapter import skip as skip
+    from pipe_adapter.batch.microbatch import Chunk as Chunk
+    from pipe_adapter.batch.microbatch import NoChunk as NoChunk
     from pipe_adapter.compat.hook import install as install
     from pipe_adapter.compat.hook import uninstall as uninstall
-    from pipe_adapter.core.microbatch import Chunk as Chunk
-    from pipe_adapter.core.microbatch import NoChunk as NoChunk
     from pipe_adapter.distributed import DistributedPipe as DistributedPipe
     from pipe_adapter.masks import (
         generate_square_subsequent_mask as generate_square_subsequent_mask,
@@ -30,9 +30,9 @@ __version__ = "0.1.0"
 # Names load on first use. `pipe-adapter run` installs the shims at the start of every child
 # process, and importing torch there would come before the script sets its environment.
 _HOMES = {
-    "Chunk": "core.microbatch",
+    "Chunk": "batch.microbatch",
     "DistributedPipe": "distributed",
-    "NoChunk": "core.microbatch",
+    "NoChunk": "batch.microbatch",
     "Pipe": "pipe",
     "Plan": "planning",
     "convert_state_dict": "state",

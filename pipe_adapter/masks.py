@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipe_adapter.core.torch_compat import is_compiling
+from pipe_adapter._utils.torch_compat import is_compiling
 
 _MINUS_INFINITY = float("-inf")
 _ONE_PASS_FROM = 160

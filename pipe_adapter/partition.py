@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipe_adapter.core import options
-from pipe_adapter.core.balance import Balance, cut, parse_balance
-from pipe_adapter.core.devices import Devices, parse_devices, physical
-from pipe_adapter.core.layers import adopt_own_state, splittable_layers
-from pipe_adapter.core.placement import place, record_stage, tensor_slots
-from pipe_adapter.core.skip import skippables_in
-from pipe_adapter.core.torch_compat import TORCH_VERSION, rpc_is_started
+from pipe_adapter._utils.torch_compat import TORCH_VERSION, rpc_is_started
+from pipe_adapter.split import options
+from pipe_adapter.split.balance import Balance, cut, parse_balance
+from pipe_adapter.split.devices import Devices, parse_devices, physical
+from pipe_adapter.split.layers import adopt_own_state, splittable_layers
+from pipe_adapter.split.placement import place, record_stage, tensor_slots
+from pipe_adapter.stage.skip import skippables_in
 
 
 def convert_to_balance(

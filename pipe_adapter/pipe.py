@@ -7,22 +7,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core import microbatch, options, torch_compat
-from pipe_adapter.core.balance import Balance
-from pipe_adapter.core.devices import CPU, Devices, parse_device, physical
-from pipe_adapter.core.errors import add_note
-from pipe_adapter.core.layers import Pipeline, adopt_own_state
-from pipe_adapter.core.layouts import LayerKey, adopt_keys, adopted
-from pipe_adapter.core.loss import LossFn, LossWeight, loss_shares
-from pipe_adapter.core.partitioning import Partitioning
-from pipe_adapter.core.placement import place
-from pipe_adapter.core.skip import skip_routes
-from pipe_adapter.core.task import as_one_argument
+from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.errors import add_note
+from pipe_adapter.batch import microbatch
+from pipe_adapter.batch.loss import LossFn, LossWeight, loss_shares
 from pipe_adapter.engine.call import Request
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.forward import ForwardRun
 from pipe_adapter.engine.trace import Trace
 from pipe_adapter.engine.training import TrainingRun
+from pipe_adapter.keys.layouts import LayerKey, adopt_keys, adopted
+from pipe_adapter.split import options
+from pipe_adapter.split.balance import Balance
+from pipe_adapter.split.devices import CPU, Devices, parse_device, physical
+from pipe_adapter.split.layers import Pipeline, adopt_own_state
+from pipe_adapter.split.placement import place
+from pipe_adapter.stage.partitioning import Partitioning
+from pipe_adapter.stage.skip import skip_routes
+from pipe_adapter.stage.task import as_one_argument
 
 P = TypeVar("P", bound="Pipe")
 

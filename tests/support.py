@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pipe_adapter import Pipe
-from pipe_adapter.core.torch_compat import TORCH_VERSION
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.skip import pop, skippable, stash
 
 ONE_WORKER = ["cpu"] * 8

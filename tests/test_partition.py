@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pipe_adapter import Pipe, convert_to_balance, partition_model, to_torch_pipe
-from pipe_adapter.core.torch_compat import TORCH_VERSION, rpc_is_started
+from pipe_adapter._utils.torch_compat import TORCH_VERSION, rpc_is_started
 from tests.support import (
     ONE_WORKER,
     WORKER_EACH,

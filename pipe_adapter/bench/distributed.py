@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import pipe_adapter
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.bench.case import Job, Trial, Unavailable
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.core.balance import cut
-from pipe_adapter.core.devices import physical
-from pipe_adapter.core.layers import named_layers
-from pipe_adapter.core.skip import skippables_in
-from pipe_adapter.core.torch_compat import TORCH_VERSION
+from pipe_adapter.split.balance import cut
+from pipe_adapter.split.devices import physical
+from pipe_adapter.split.layers import named_layers
+from pipe_adapter.stage.skip import skippables_in
 
 
 def distributed_pipe(schedule: str, trial: Trial) -> Job:

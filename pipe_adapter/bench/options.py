@@ -10,7 +10,7 @@ from typing import Any
 from pipe_adapter.bench.case import MASK
 from pipe_adapter.bench.documents import BadInput, unknown
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.core.balance import as_list, whole_number
+from pipe_adapter.split.balance import as_list, whole_number
 
 CHECKPOINT_MODES = ("always", "except_last", "never")
 MODELS = (*WORKLOADS, MASK)

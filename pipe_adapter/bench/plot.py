@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipe_adapter._utils.files import replacing
 from pipe_adapter.bench.case import Case
 from pipe_adapter.bench.documents import BadInput, unknown
 from pipe_adapter.bench.report import MIB
 from pipe_adapter.bench.results import Outcome, Results
-from pipe_adapter.core.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure

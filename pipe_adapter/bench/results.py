@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pipe_adapter._utils.files import replacing
 from pipe_adapter.bench.case import MASK, Case
 from pipe_adapter.bench.documents import BadInput, read_document
 from pipe_adapter.bench.memory import Memory
 from pipe_adapter.bench.options import OPTIONS, amount, count, list_of, read_options, text
 from pipe_adapter.bench.rivals import find_rival, full_label
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.core.files import replacing
 
 FORMAT = "pipe-adapter bench results"
 VERSION = 1

@@ -19,8 +19,8 @@ import pipe_adapter
 from pipe_adapter.bench.case import MASK, Case, Job, Trial, Unavailable
 from pipe_adapter.bench.distributed import by_hand, distributed_pipe
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.core.balance import cut
-from pipe_adapter.core.devices import physical
+from pipe_adapter.split.balance import cut
+from pipe_adapter.split.devices import physical
 
 
 @dataclass(frozen=True)

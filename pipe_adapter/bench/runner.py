@@ -15,12 +15,12 @@ from typing import Any
 
 from torch import Tensor
 
+from pipe_adapter._utils.torch_compat import LATE_IMPORTS
 from pipe_adapter.bench import child
 from pipe_adapter.bench.case import Case, Trial
 from pipe_adapter.bench.child import Failed
 from pipe_adapter.bench.memory import Memory
 from pipe_adapter.bench.rivals import find_rival
-from pipe_adapter.core.torch_compat import LATE_IMPORTS
 
 
 def _context() -> Any:

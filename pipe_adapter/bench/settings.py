@@ -11,8 +11,8 @@ from pipe_adapter.bench.documents import BadInput, read_document, unknown
 from pipe_adapter.bench.options import CHECKPOINT_MODES, OPTIONS, read_options, read_sizes, text
 from pipe_adapter.bench.rivals import full_label, rivals_for
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.core.balance import even_balance
-from pipe_adapter.core.devices import parse_devices
+from pipe_adapter.split.balance import even_balance
+from pipe_adapter.split.devices import parse_devices
 
 VERSION = 1
 Settings = Mapping[str, Any]

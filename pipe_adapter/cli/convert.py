@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipe_adapter._utils.files import replacing
 from pipe_adapter.cli.main import CommandError
-from pipe_adapter.compat.fairseq import command as fairseq
-from pipe_adapter.core.balance import parse_balance
-from pipe_adapter.core.files import replacing
-from pipe_adapter.core.keys import some
-from pipe_adapter.core.slots import PIPE_KEY
+from pipe_adapter.fairseq import command as fairseq
+from pipe_adapter.keys.renaming import some
+from pipe_adapter.keys.slots import PIPE_KEY
+from pipe_adapter.split.balance import parse_balance
 from pipe_adapter.state.convert import LAYOUTS, Conversion, convert
 from pipe_adapter.state.safetensors_file import is_safetensors, read_safetensors, write_safetensors
 from pipe_adapter.state.source import Hints

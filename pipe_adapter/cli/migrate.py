@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipe_adapter._utils.files import replacing
 from pipe_adapter.cli.main import CommandError
-from pipe_adapter.compat.migrate.discover import sources_in
-from pipe_adapter.compat.migrate.files import Migration, migrate_file
-from pipe_adapter.compat.migrate.project import Project
-from pipe_adapter.core.files import replacing
+from pipe_adapter.migrate.discover import sources_in
+from pipe_adapter.migrate.files import Migration, migrate_file
+from pipe_adapter.migrate.project import Project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

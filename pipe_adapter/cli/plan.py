@@ -18,15 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter._utils.files import replacing
+from pipe_adapter.batch.microbatch import Chunk
 from pipe_adapter.cli.main import CommandError
-from pipe_adapter.core.balance import parse_balance
-from pipe_adapter.core.devices import parse_devices
-from pipe_adapter.core.files import replacing
-from pipe_adapter.core.microbatch import Chunk
 from pipe_adapter.planning import Plan, report
 from pipe_adapter.planning.memory import OPTIMIZERS
 from pipe_adapter.planning.planner import SCHEDULES, Planner, check_torch
 from pipe_adapter.planning.survey import LayerError, Survey
+from pipe_adapter.split.balance import parse_balance
+from pipe_adapter.split.devices import parse_devices
 
 _PICTURES = (".png", ".svg", ".pdf")
 

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from pipe_adapter.compat.torch_layers import WithDevice as WithDevice
     from pipe_adapter.compat.torch_layers import partition_model as partition_model
     from pipe_adapter.compat.torch_pipe import TorchPipe as TorchPipe
-    from pipe_adapter.core.skip import Skippable as Skippable
-    from pipe_adapter.core.task import is_checkpointing as is_checkpointing
-    from pipe_adapter.core.task import is_recomputing as is_recomputing
+    from pipe_adapter.stage.skip import Skippable as Skippable
+    from pipe_adapter.stage.task import is_checkpointing as is_checkpointing
+    from pipe_adapter.stage.task import is_recomputing as is_recomputing
 
 # Names load on first use: the import hook lives in this package, and must not import torch.
 _HOMES = {
@@ -34,14 +34,14 @@ _HOMES = {
     "FairscalePipe": "compat.fairscale_pipe",
     "GPipe": "compat.gpipe",
     "PipeSequential": "compat.torch_layers",
-    "Skippable": "core.skip",
+    "Skippable": "stage.skip",
     "TorchPipe": "compat.torch_pipe",
     "WithDevice": "compat.torch_layers",
     "balance_by_size": "compat.balance",
     "balance_by_time": "compat.balance",
     "checkpoint": "compat.recompute",
-    "is_checkpointing": "core.task",
-    "is_recomputing": "core.task",
+    "is_checkpointing": "stage.task",
+    "is_recomputing": "stage.task",
     "partition_model": "compat.torch_layers",
     "torch_balance_by_size": "compat.balance",
     "torch_balance_by_time": "compat.balance",

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from pipe_adapter._utils.torch_compat import storage_id
+from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.torch_layers import unpacked
-from pipe_adapter.core import microbatch, options, tree
-from pipe_adapter.core.devices import Device, parse_device, parse_devices, physical
-from pipe_adapter.core.task import as_one_argument
-from pipe_adapter.core.torch_compat import storage_id
 from pipe_adapter.planning.ledger import size_of
 from pipe_adapter.planning.solver import check_stages, partition
+from pipe_adapter.split import options
+from pipe_adapter.split.devices import Device, parse_device, parse_devices, physical
+from pipe_adapter.stage.task import as_one_argument
 
 Arguments = Callable[[Any], tuple[Any, ...]]
 Probe = Callable[[nn.Module, tuple[Any, ...], torch.device], tuple[Any, float]]

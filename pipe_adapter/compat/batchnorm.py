@@ -1,7 +1,7 @@
 """The old libraries' ``DeferredBatchNorm``, with their buffers and their numbers.
 
 Their running variance is the biased one, so it differs a little from ``nn.BatchNorm``'s. Our own
-``Pipe`` defers without replacing any layer: see ``core/batchnorm.py``.
+``Pipe`` defers without replacing any layer: see ``stage/batchnorm.py``.
 """
 
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core.errors import warn
-from pipe_adapter.core.task import current, is_recomputing
-from pipe_adapter.core.torch_compat import BatchNorm
+from pipe_adapter._utils.errors import warn
+from pipe_adapter._utils.torch_compat import BatchNorm
+from pipe_adapter.stage.task import current, is_recomputing
 
 
 class DeferredBatchNorm(BatchNorm):

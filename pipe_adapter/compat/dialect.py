@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.errors import warn
+from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.batchnorm import DeferredBatchNorm
-from pipe_adapter.core import microbatch, options, torch_compat, tree
-from pipe_adapter.core.balance import Balance, as_list, parse_balance
-from pipe_adapter.core.devices import Devices, parse_devices
-from pipe_adapter.core.errors import warn
-from pipe_adapter.core.layers import named_layers
-from pipe_adapter.core.layouts import LayerKey
-from pipe_adapter.core.skip import verify_skippables
+from pipe_adapter.keys.layouts import LayerKey
 from pipe_adapter.pipe import Pipe
+from pipe_adapter.split import options
+from pipe_adapter.split.balance import Balance, as_list, parse_balance
+from pipe_adapter.split.devices import Devices, parse_devices
+from pipe_adapter.split.layers import named_layers
+from pipe_adapter.stage.skip import verify_skippables
 
 
 class BalanceError(ValueError):

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from importlib import import_module, reload
 from types import ModuleType
 
-from pipe_adapter.compat import fairseq
 from pipe_adapter.compat.imports import Patch, add_finder, after_import, replace
 from pipe_adapter.compat.names import NAMES, ROOTS, is_replaced
 from pipe_adapter.compat.shims import Shim, ShimFinder, stand_in
@@ -83,9 +82,14 @@ def _attach_shims(parent: ModuleType, undo: ExitStack) -> None:
         replace(parent, name, stand_in(parent.__name__, name), undo)
 
 
+def _fix_fairseq(fairseq: ModuleType, undo: ExitStack) -> None:
+    # By name, since that part is built on this one.
+    import_module("pipe_adapter.fairseq").patch(fairseq, undo)
+
+
 #: What is changed in real modules while the shims are on, as each of them is imported.
 PATCHES: dict[str, Patch] = {
     "fairscale.nn": _attach_shims,
-    "fairseq": fairseq.patch,
+    "fairseq": _fix_fairseq,
     "torch.distributed": _attach_shims,
 }

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.devices import CPU
-from pipe_adapter.core.recompute import recomputed
-from pipe_adapter.core.task import StageContext, Task, current
-from pipe_adapter.core.thread_state import ThreadState
-from pipe_adapter.core.traits import traits_of
+from pipe_adapter.batch import tree
+from pipe_adapter.split.devices import CPU
+from pipe_adapter.stage.recompute import recomputed
+from pipe_adapter.stage.task import StageContext, Task, current
+from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.stage.traits import traits_of
 
 
 def checkpoint(function: Callable[..., Any], input: Any) -> Any:

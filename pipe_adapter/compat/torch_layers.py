@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipe_adapter._utils.errors import warn
 from pipe_adapter.compat.dialect import also_runtime_error, read_layout, warn_of_ignored_code
-from pipe_adapter.core.balance import Balance, cut, whole_number
-from pipe_adapter.core.devices import CPU, Device, Devices, parse_device
-from pipe_adapter.core.errors import warn
-from pipe_adapter.core.layers import named_layers
-from pipe_adapter.core.placement import device_of, place, record_stage, recorded_names
+from pipe_adapter.split.balance import Balance, cut, whole_number
+from pipe_adapter.split.devices import CPU, Device, Devices, parse_device
+from pipe_adapter.split.layers import named_layers
+from pipe_adapter.split.placement import device_of, place, record_stage, recorded_names
 
 
 def unpacked(value: Any) -> tuple[Any, ...]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.batchnorm import DeferredBatchNorm
 from pipe_adapter.compat.dialect import Dialect, warn_of_ignored_code
 from pipe_adapter.compat.rref import reference_to
@@ -15,11 +17,10 @@ from pipe_adapter.compat.torch_layers import (
     opened_children,
     unpacked,
 )
-from pipe_adapter.core import microbatch, torch_compat, tree
-from pipe_adapter.core.placement import place
-from pipe_adapter.core.stage import Stage
-from pipe_adapter.core.task import as_one_argument, current
-from pipe_adapter.core.traits import StockContainer
+from pipe_adapter.split.placement import place
+from pipe_adapter.stage.stage import Stage
+from pipe_adapter.stage.task import as_one_argument, current
+from pipe_adapter.stage.traits import StockContainer
 
 
 class Partition(Stage, PipeSequential, StockContainer):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core import tree
+from pipe_adapter.batch import tree
 
 _SAMPLES = 1024
 

@@ -10,10 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipe_adapter.core import microbatch, tree
-from pipe_adapter.core.devices import physical
-from pipe_adapter.core.errors import add_note
-from pipe_adapter.core.thread_state import ThreadState
+from pipe_adapter._utils.errors import add_note
+from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.distributed import parcel
 from pipe_adapter.distributed.frames import Frames, FrameSizes
 from pipe_adapter.distributed.loans import Loans
@@ -21,6 +19,8 @@ from pipe_adapter.distributed.request import Request, Summary, check_summaries, 
 from pipe_adapter.distributed.run import Run
 from pipe_adapter.distributed.seeds import RankSeed
 from pipe_adapter.distributed.share import Share
+from pipe_adapter.split.devices import physical
+from pipe_adapter.stage.thread_state import ThreadState
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pipe_adapter.core.balance import even_balance
-from pipe_adapter.core.devices import CPU, gpus_are_cpus, parse_device
+from pipe_adapter.split.balance import even_balance
+from pipe_adapter.split.devices import CPU, gpus_are_cpus, parse_device
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
 _LOOPED = ("interleaved", "zero_bubble")

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pipe_adapter.core.keys import metadata_of, with_metadata
 from pipe_adapter.distributed.share import Share
 from pipe_adapter.distributed.ties import is_sharded
+from pipe_adapter.keys.renaming import metadata_of, with_metadata
 
 
 def own_entries(state_dict: Mapping[str, Any], share: Share) -> OrderedDict[str, Any]:

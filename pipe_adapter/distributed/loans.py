@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipe_adapter.core.snapshot import rebound, same_values
-from pipe_adapter.core.torch_compat import has_gradient_hooks, parameter_slots, version
+from pipe_adapter._utils.torch_compat import has_gradient_hooks, parameter_slots, version
 from pipe_adapter.distributed.ties import Tie
 from pipe_adapter.engine.mail import countable
 from pipe_adapter.engine.sharing import shared_write_error
+from pipe_adapter.stage.snapshot import rebound, same_values
 
 Gradients = dict[Tensor, Tensor]
 

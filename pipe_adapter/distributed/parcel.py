@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core.microbatch import Dims
-from pipe_adapter.core.torch_compat import storage_id
+from pipe_adapter._utils.torch_compat import storage_id
+from pipe_adapter.batch.microbatch import Dims
 
 PREFIX = struct.Struct("<qq")
 _ALIGNMENT = 64

@@ -8,16 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core import microbatch, options, torch_compat, tree
-from pipe_adapter.core.balance import Balance, as_list, cut, parse_balance
-from pipe_adapter.core.devices import Devices
-from pipe_adapter.core.keys import moved, some
-from pipe_adapter.core.layers import splittable_layers
-from pipe_adapter.core.layouts import LayerKey, Outline
-from pipe_adapter.core.loss import LossFn, LossWeight, shares_and_weight
-from pipe_adapter.core.skip import skip_routes
-from pipe_adapter.core.stage import Stage
-from pipe_adapter.core.thread_state import ThreadState
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch import microbatch, tree
+from pipe_adapter.batch.loss import LossFn, LossWeight, shares_and_weight
 from pipe_adapter.distributed import agreement, clipping, world
 from pipe_adapter.distributed.calls import Calls
 from pipe_adapter.distributed.layout import Layout
@@ -26,6 +19,15 @@ from pipe_adapter.distributed.replicas import Replicated
 from pipe_adapter.distributed.request import Request
 from pipe_adapter.distributed.share import Share, check_devices, check_distributable
 from pipe_adapter.distributed.team import Team
+from pipe_adapter.keys.layouts import LayerKey, Outline
+from pipe_adapter.keys.renaming import moved, some
+from pipe_adapter.split import options
+from pipe_adapter.split.balance import Balance, as_list, cut, parse_balance
+from pipe_adapter.split.devices import Devices
+from pipe_adapter.split.layers import splittable_layers
+from pipe_adapter.stage.skip import skip_routes
+from pipe_adapter.stage.stage import Stage
+from pipe_adapter.stage.thread_state import ThreadState
 
 
 class DistributedPipe(nn.Module):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipe_adapter.core.torch_compat import has_gradient_hooks
+from pipe_adapter._utils.torch_compat import has_gradient_hooks
 from pipe_adapter.distributed.loans import Gradients
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from pipe_adapter.core import keywords
-from pipe_adapter.core.loss import LossFn
-from pipe_adapter.core.microbatch import Split
-from pipe_adapter.core.thread_state import ThreadState
+from pipe_adapter.batch.loss import LossFn
+from pipe_adapter.batch.microbatch import Split
 from pipe_adapter.distributed.agreement import checksum, fingerprint
 from pipe_adapter.distributed.share import Share
 from pipe_adapter.distributed.team import Team
 from pipe_adapter.distributed.ties import local_part
+from pipe_adapter.stage import keywords
+from pipe_adapter.stage.thread_state import ThreadState
 
 
 @dataclass

@@ -13,14 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import options, tree
-from pipe_adapter.core.devices import physical
-from pipe_adapter.core.errors import add_note, warn
-from pipe_adapter.core.loss import LossFn, scalar_loss
-from pipe_adapter.core.recompute import recomputed
-from pipe_adapter.core.task import StageContext, Task, run_as
-from pipe_adapter.core.torch_compat import version
-from pipe_adapter.core.traits import traits_of
+from pipe_adapter._utils.errors import add_note, warn
+from pipe_adapter._utils.torch_compat import version
+from pipe_adapter.batch import tree
+from pipe_adapter.batch.loss import LossFn, scalar_loss
 from pipe_adapter.distributed import parcel
 from pipe_adapter.distributed.frames import Frames
 from pipe_adapter.distributed.loans import Loans
@@ -29,6 +25,11 @@ from pipe_adapter.distributed.request import Request
 from pipe_adapter.distributed.share import Share
 from pipe_adapter.distributed.split_backward import backward_to_inputs
 from pipe_adapter.engine.graph import nodes_behind
+from pipe_adapter.split import options
+from pipe_adapter.split.devices import physical
+from pipe_adapter.stage.recompute import recomputed
+from pipe_adapter.stage.task import StageContext, Task, run_as
+from pipe_adapter.stage.traits import traits_of
 
 
 @dataclass

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pipe_adapter.core.randomness import draw_seed, seed_for
+from pipe_adapter.stage.randomness import draw_seed, seed_for
 
 
 class RankSeed:

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipe_adapter.core.channels import Watch, find_channels
-from pipe_adapter.core.devices import physical
-from pipe_adapter.core.keys import some
-from pipe_adapter.core.placement import place, tensor_slots
-from pipe_adapter.core.torch_compat import child_slots, is_persistent
+from pipe_adapter._utils.torch_compat import child_slots, is_persistent
 from pipe_adapter.distributed.replicas import Replicated, Sharded, Single
 from pipe_adapter.distributed.team import Team
 from pipe_adapter.distributed.ties import broadcast, find_ties
+from pipe_adapter.keys.renaming import some
+from pipe_adapter.split.devices import physical
+from pipe_adapter.split.placement import place, tensor_slots
+from pipe_adapter.stage.channels import Watch, find_channels
 
 
 class Share:

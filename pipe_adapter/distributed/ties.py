@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipe_adapter.core.placement import tensor_slots
-from pipe_adapter.core.snapshot import same_values
-from pipe_adapter.core.torch_compat import is_persistent
+from pipe_adapter._utils.torch_compat import is_persistent
 from pipe_adapter.distributed.team import Team
+from pipe_adapter.split.placement import tensor_slots
+from pipe_adapter.stage.snapshot import same_values
 
 
 class Tie(NamedTuple):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from pipe_adapter.core import torch_compat
+from pipe_adapter._utils import torch_compat
 
 _UNUSED_TAG = 2**30
 _PATIENCE = 0.5  # Seconds.

@@ -7,18 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipe_adapter.core import keywords, options, randomness, torch_compat
-from pipe_adapter.core.batchnorm import DeferredStatistics
-from pipe_adapter.core.channels import Watch, find_channels
-from pipe_adapter.core.microbatch import Split
-from pipe_adapter.core.redirect import device_generator
-from pipe_adapter.core.skip import skip_routes
-from pipe_adapter.core.snapshot import Binding
-from pipe_adapter.core.task import StageContext
-from pipe_adapter.core.thread_state import ThreadState
-from pipe_adapter.core.traits import traits_of
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch.microbatch import Split
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.sharing import Loan, Sharing
+from pipe_adapter.split import options
+from pipe_adapter.stage import keywords, randomness
+from pipe_adapter.stage.batchnorm import DeferredStatistics
+from pipe_adapter.stage.channels import Watch, find_channels
+from pipe_adapter.stage.redirect import device_generator
+from pipe_adapter.stage.skip import skip_routes
+from pipe_adapter.stage.snapshot import Binding
+from pipe_adapter.stage.task import StageContext
+from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.stage.traits import traits_of
 
 
 @dataclass

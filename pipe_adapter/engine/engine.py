@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from pipe_adapter.core.thread_state import ThreadState
-from pipe_adapter.engine.schedule import Action, Schedule
 from pipe_adapter.engine.trace import Trace
 from pipe_adapter.engine.transfer import CudaStreams, Transport
 from pipe_adapter.engine.workers import Workers
+from pipe_adapter.schedules import Action, Schedule
+from pipe_adapter.stage.thread_state import ThreadState
 
 
 class Engine:

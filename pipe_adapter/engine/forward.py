@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import torch_compat, tree
-from pipe_adapter.core.task import Task
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch import tree
 from pipe_adapter.engine.call import Call, Request
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.mail import VALUE, Letter
 from pipe_adapter.engine.run import Run
-from pipe_adapter.engine.schedule import forward_only
+from pipe_adapter.schedules import forward_only
+from pipe_adapter.stage.task import Task
 
 
 class ForwardRun(Run):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.torch_compat import storage_id, version
+from pipe_adapter._utils.torch_compat import storage_id, version
+from pipe_adapter.batch import tree
 
 CALLER = -1
 """The sender of the first stage's input, in the place of a stage's index."""

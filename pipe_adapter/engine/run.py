@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import torch_compat, tree
-from pipe_adapter.core.devices import physical
-from pipe_adapter.core.errors import warn
-from pipe_adapter.core.randomness import Stream
-from pipe_adapter.core.recompute import recomputed
-from pipe_adapter.core.snapshot import rebound
-from pipe_adapter.core.task import Task, run_as
-from pipe_adapter.core.torch_compat import version
+from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.errors import warn
+from pipe_adapter._utils.torch_compat import version
+from pipe_adapter.batch import tree
 from pipe_adapter.engine.call import Call, Request, StagePlan
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.mail import CALLER, VALUE, Letter, Mail, countable
-from pipe_adapter.engine.schedule import Action, Schedule
 from pipe_adapter.engine.sharing import shared_write_error
+from pipe_adapter.schedules import Action, Schedule
+from pipe_adapter.split.devices import physical
+from pipe_adapter.stage.randomness import Stream
+from pipe_adapter.stage.recompute import recomputed
+from pipe_adapter.stage.snapshot import rebound
+from pipe_adapter.stage.task import Task, run_as
 
 
 class Run:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core.snapshot import Binding, rebound, same_values
-from pipe_adapter.core.torch_compat import (
+from pipe_adapter._utils.torch_compat import (
     buffer_slots,
     child_slots,
     is_persistent,
     parameter_slots,
     replica,
 )
+from pipe_adapter.stage.snapshot import Binding, rebound, same_values
 
 
 class Loan(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.files import replacing
-from pipe_adapter.core.task import Task
+from pipe_adapter._utils.files import replacing
+from pipe_adapter.batch import tree
 from pipe_adapter.engine.graph import nodes_behind
-from pipe_adapter.engine.schedule import Action
 from pipe_adapter.engine.timeline import Span, chrome_trace, svg
+from pipe_adapter.schedules import Action
+from pipe_adapter.stage.task import Task
 
 
 class Trace:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.errors import add_note
-from pipe_adapter.core.loss import LossFn, scalar_loss
-from pipe_adapter.core.task import Task
-from pipe_adapter.core.torch_compat import has_gradient_hooks
+from pipe_adapter._utils.errors import add_note
+from pipe_adapter._utils.torch_compat import has_gradient_hooks
+from pipe_adapter.batch import tree
+from pipe_adapter.batch.loss import LossFn, scalar_loss
 from pipe_adapter.engine.call import Call, Request
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.graph import nodes_behind
 from pipe_adapter.engine.mail import CALLER
 from pipe_adapter.engine.run import Run
-from pipe_adapter.engine.schedule import Action, one_forward_one_backward
+from pipe_adapter.schedules import Action, one_forward_one_backward
+from pipe_adapter.stage.task import Task
 
 _Cut = tuple[Tensor, Tensor]
 """A sender's tensor, and the receiver's leaf in which its gradient arrives."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from pipe_adapter.engine.schedule import Action, Schedule
+from pipe_adapter.schedules import Action, Schedule
 
 _Job = tuple[Callable[[], None], threading.Event]
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.torch_compat import storage_id
+from pipe_adapter._utils.torch_compat import storage_id
+from pipe_adapter.batch import tree
 from pipe_adapter.planning.costs import Holding
 from pipe_adapter.planning.ledger import size_of
 

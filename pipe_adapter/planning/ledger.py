@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from pipe_adapter.core import torch_compat, tree
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch import tree
 
 
 @dataclass(eq=False)

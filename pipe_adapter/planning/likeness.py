@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core.torch_compat import storage_id
+from pipe_adapter._utils.torch_compat import storage_id
 
 _BY_VALUE = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 

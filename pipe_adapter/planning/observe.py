@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.torch_compat import version
+from pipe_adapter._utils.torch_compat import version
+from pipe_adapter.batch import tree
 from pipe_adapter.planning.costs import BackwardPeak, Given, LayerCost, Taken
 from pipe_adapter.planning.ledger import Block, Event, Ledger, peak, size_of
 from pipe_adapter.planning.trial import Trial

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipe_adapter.core import torch_compat
-from pipe_adapter.core.balance import Balance, parse_balance
-from pipe_adapter.core.options import parse_count, warn_if_time_is_split
+from pipe_adapter._utils import torch_compat
 from pipe_adapter.planning.memory import OPTIMIZERS, Training
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.result import Plan, StagePlan, assemble
 from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.survey import LayerError, Survey
 from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
+from pipe_adapter.split.balance import Balance, parse_balance
+from pipe_adapter.split.options import parse_count, warn_if_time_is_split
 
 SCHEDULES = ("1f1b", "gpipe")
 # With this many micro-batches for each cut, even stages are idle for a ninth of a step. FLOPs

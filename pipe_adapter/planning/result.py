@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from pipe_adapter.core.balance import cut
 from pipe_adapter.planning import report
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.memory import Memory
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.survey import Survey
+from pipe_adapter.split.balance import cut
 
 
 @dataclass(frozen=True)

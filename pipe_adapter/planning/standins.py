@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipe_adapter.core.torch_compat import buffer_slots, parameter_slots
+from pipe_adapter._utils.torch_compat import buffer_slots, parameter_slots
 
 
 @contextmanager

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter.core import keywords, microbatch, torch_compat, tree
-from pipe_adapter.core.devices import parse_devices, physical
-from pipe_adapter.core.layers import splittable_layers
-from pipe_adapter.core.skip import skip_routes, skippables_in
+from pipe_adapter._utils import torch_compat
+from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.holdings import holdings_of
 from pipe_adapter.planning.ledger import size_of
@@ -19,6 +17,10 @@ from pipe_adapter.planning.likeness import likeness
 from pipe_adapter.planning.observe import Origin, observe
 from pipe_adapter.planning.standins import standing_in
 from pipe_adapter.planning.trial import Trial
+from pipe_adapter.split.devices import parse_devices, physical
+from pipe_adapter.split.layers import splittable_layers
+from pipe_adapter.stage import keywords
+from pipe_adapter.stage.skip import skip_routes, skippables_in
 
 _VALUE = "value"  # The key of a layer's input, beside those of the skip connections.
 _Made = tuple[Any, int, list[int]]

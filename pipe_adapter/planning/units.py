@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from pipe_adapter.core.balance import as_list
+from pipe_adapter.split.balance import as_list
 
 Size = int | float | str
 

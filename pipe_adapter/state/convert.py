@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipe_adapter.core.balance import Balance, cut, parse_balance
-from pipe_adapter.core.keys import (
+from pipe_adapter._utils.torch_compat import COMPILED_CHILD, child_slots
+from pipe_adapter.keys.layouts import LayerKey, Outline, is_pipe
+from pipe_adapter.keys.renaming import (
     Moves,
     deferred_sums,
     join,
@@ -22,9 +23,8 @@ from pipe_adapter.core.keys import (
     under,
     with_metadata,
 )
-from pipe_adapter.core.layouts import LayerKey, Outline, is_pipe
-from pipe_adapter.core.slots import PARTITIONS, PIPE_KEY
-from pipe_adapter.core.torch_compat import COMPILED_CHILD, child_slots
+from pipe_adapter.keys.slots import PARTITIONS, PIPE_KEY
+from pipe_adapter.split.balance import Balance, cut, parse_balance
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.source import Hints, Source, read_source
 

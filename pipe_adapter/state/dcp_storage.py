@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core.torch_compat import TORCH_VERSION
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 
 _FOLDER = "tensors"
 _PACKAGE = "torch.distributed.checkpoint"

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from pipe_adapter.core.keys import metadata_of, some, tagged, under, with_metadata
+from pipe_adapter.keys.renaming import metadata_of, some, tagged, under, with_metadata
 from pipe_adapter.state import optimizer as optimizers
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.values import on_cpu

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from pipe_adapter.core.keys import (
+from pipe_adapter._utils.torch_compat import COMPILED_CHILD
+from pipe_adapter.keys.layouts import is_pipe
+from pipe_adapter.keys.renaming import (
     deferred_sums,
     join,
     match_deferred_sums,
@@ -16,8 +18,6 @@ from pipe_adapter.core.keys import (
     renamed,
     with_metadata,
 )
-from pipe_adapter.core.layouts import is_pipe
-from pipe_adapter.core.torch_compat import COMPILED_CHILD
 
 
 class PlainNames:

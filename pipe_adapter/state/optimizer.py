@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pipe_adapter.core.keys import some
+from pipe_adapter.keys.renaming import some
 
 Names = Mapping[Tensor, Sequence[str]]
 

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipe_adapter.core import tree
-from pipe_adapter.core.keys import metadata_of, some, tagged, under, with_metadata
+from pipe_adapter.batch import tree
 from pipe_adapter.distributed import DistributedPipe
 from pipe_adapter.distributed.loading import own_entries, sharded_like
 from pipe_adapter.distributed.ties import is_sharded
+from pipe_adapter.keys.renaming import metadata_of, some, tagged, under, with_metadata
 from pipe_adapter.state.dcp_storage import DcpStorage, NotWritten
 from pipe_adapter.state.entries import MODEL_ENTRIES, applying, collect
 from pipe_adapter.state.folder import current_generation, new_generation

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.core.keys import metadata_of, some, with_metadata
+from pipe_adapter.keys.renaming import metadata_of, some, with_metadata
 
 NOTE = "pipe_adapter"
 VERSION = 1

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pipe_adapter.core.keys import Moves, deferred_sums, moved, some
-from pipe_adapter.core.layouts import Outline
-from pipe_adapter.core.slots import PARTITIONS, PIPE_KEY, Slots, looks_staged
+from pipe_adapter.keys.layouts import Outline
+from pipe_adapter.keys.renaming import Moves, deferred_sums, moved, some
+from pipe_adapter.keys.slots import PARTITIONS, PIPE_KEY, Slots, looks_staged
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from pipe_adapter.core.torch_compat import load_file
+from pipe_adapter._utils.torch_compat import load_file
 
 _ZIP = b"PK\x03\x04"
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pipe_adapter import plan
+from pipe_adapter._utils import torch_compat
 from pipe_adapter.cli.main import main
-from pipe_adapter.core import torch_compat
 from tests.planning.marks import needs_plan
 
 SOURCE = """

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipe_adapter.core.torch_compat import TORCH_VERSION
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 
 needs_pipelining = pytest.mark.skipif(TORCH_VERSION < (2, 10), reason="needs torch 2.10 or later")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo"}

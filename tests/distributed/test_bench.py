@@ -1,7 +1,7 @@
 import pytest
 
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.bench.measure import measure
-from pipe_adapter.core.torch_compat import TORCH_VERSION
 from tests.bench.conftest import case_of
 
 

@@ -14,8 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from pipe_adapter import DistributedPipe, NoChunk
-from pipe_adapter.core.torch_compat import TORCH_VERSION
-from tests.core.talkers import HARMLESS, TALKERS, Collect, sharing
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from tests.distributed.models import (
     SCHEDULES,
     Apply,
@@ -31,6 +30,7 @@ from tests.distributed.models import (
     two_rank_balance,
 )
 from tests.distributed.ranks import Ranks, needs_pipelining, on_ranks, run_on
+from tests.stage.talkers import HARMLESS, TALKERS, Collect, sharing
 
 
 def step(pipe, **kwargs):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from pipe_adapter import DistributedPipe
-from pipe_adapter.core.task import is_recomputing
+from pipe_adapter.stage.task import is_recomputing
 from tests.distributed.models import (
     SCHEDULES,
     Apply,

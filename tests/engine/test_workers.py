@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pipe_adapter import Pipe
-from pipe_adapter.core.task import current
+from pipe_adapter.stage.task import current
 from tests.support import (
     ONE_WORKER,
     PATIENCE,

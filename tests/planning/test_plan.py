@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from pipe_adapter import Chunk, NoChunk, Pipe, plan
+from pipe_adapter._utils import torch_compat
 from pipe_adapter.bench import models
-from pipe_adapter.core import torch_compat
 from tests.planning.marks import needs_plan
 
 FLOAT = 4

@@ -1,0 +1,1 @@
+"""Nested values, and splitting, joining and weighing micro-batches."""

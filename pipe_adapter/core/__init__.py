@@ -1,1 +1,0 @@
-"""What every kind of pipe shares. Nothing here starts a thread or a process."""

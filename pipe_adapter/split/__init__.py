@@ -1,0 +1,1 @@
+"""Where each layer lives: balance, devices, placement and tied tensors."""

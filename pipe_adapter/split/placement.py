@@ -1,0 +1,113 @@
+"""Move stages to their devices, and read back where layers have been put."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pipe_adapter._utils.torch_compat import buffer_slots, child_slots, parameter_slots
+from pipe_adapter._utils.undo import with_bindings
+from pipe_adapter.split.devices import CPU, physical
+from pipe_adapter.split.layers import Pipeline
+
+_RECORD = "pipe_adapter_stage"
+
+
+class Slot(NamedTuple):
+    """One place where a stage's module holds a parameter or a buffer."""
+
+    stage: int
+    path: str
+    table: dict[str, Any]
+    name: str
+
+
+def record_stage(stage: nn.Module, device: torch.device, names: Sequence[str]) -> None:
+    """Note a stage's device, which its tensors may not show, and its layers' original names."""
+    # Plain values, so that a pickle of the stage needs nothing but torch.
+    setattr(stage, _RECORD, {"device": device, "names": list(names)})
+
+
+def recorded_names(stage: nn.Module) -> list[str] | None:
+    """The original names of the layers of a stage from ``convert_to_balance``, else None."""
+    record = vars(stage).get(_RECORD)
+    if record is None or len(record["names"]) != len(child_slots(stage)):
+        return None
+    return record["names"]
+
+
+def _placed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    for name, child in child_slots(module).items():
+        if child is not None and not isinstance(child, Pipeline):
+            yield from _placed_modules(child, f"{path}{name}.")
+
+
+def tensor_slots(stages: Sequence[nn.Module]) -> list[tuple[Tensor, list[Slot]]]:
+    """Each parameter and buffer with the slots that hold it, first stage first."""
+    found: dict[int, tuple[Tensor, list[Slot]]] = {}
+    for index, stage in enumerate(stages):
+        for path, module in _placed_modules(stage):
+            for table in (parameter_slots(module), buffer_slots(module)):
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        slots = found.setdefault(id(tensor), (tensor, []))[1]
+                        slots.append(Slot(index, path + name, table, name))
+    return list(found.values())
+
+
+def device_of(layer: nn.Module, name: str) -> torch.device | None:
+    """Where ``layer`` has been put; None if nothing tells."""
+    found = {tensor.device for tensor, _ in tensor_slots([layer])}
+    record = vars(layer).get(_RECORD)
+    if record is not None and found <= {physical(record["device"])}:
+        return record["device"]
+    if len(found) > 1:
+        raise ValueError(
+            f"Layer {name!r} has tensors on several devices: {sorted(map(str, found))}.\n"
+            "Move it to one, or pass balance and devices."
+        )
+    return next(iter(found), None)
+
+
+def current_placement(
+    layers: Sequence[tuple[str, nn.Module]],
+) -> tuple[list[int], list[torch.device]]:
+    """The balance and devices that leave ``layers`` where they are."""
+    found = [device_of(layer, name) for name, layer in layers]
+    last = next(filter(None, found), CPU)
+    filled = [last := device or last for device in found]  # Stateless layers stay with the data.
+    runs = [(len(list(run)), device) for device, run in groupby(filled)]
+    return [size for size, _ in runs], [device for _, device in runs]
+
+
+def place(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> None:
+    """Move each stage to its device. A tied tensor stays one tensor, on its first stage's."""
+    held = tensor_slots(stages)
+    for tensor, (first, *_) in held:
+        if tensor.is_meta and devices[first.stage].type != "meta":
+            raise ValueError(
+                f"{first.path} of stage {first.stage} is on the meta device, so it has no values "
+                "to move.\nGive the model real tensors first, for example with "
+                "module.to_empty(device='cpu') and load_state_dict."
+            )
+    nested = [
+        (child_slots(module), name, nn.Identity())
+        for stage in stages
+        for _, module in _placed_modules(stage)
+        for name, child in child_slots(module).items()
+        if isinstance(child, Pipeline)
+    ]
+
+    def move() -> None:
+        # Last stage first, so that what several stages hold ends up where the first one is.
+        for stage, device in reversed(list(zip(stages, devices, strict=True))):
+            stage.to(physical(device))
+
+    with_bindings(nested, move)
+    # A move makes new buffers, and on some backends new parameters, which undoes ties.
+    for _, (first, *others) in held:
+        for slot in others:
+            slot.table[slot.name] = first.table[first.name]

@@ -1,0 +1,1 @@
+"""One stage on one micro-batch, in either kind of pipe."""

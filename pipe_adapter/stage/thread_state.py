@@ -1,0 +1,53 @@
+"""The settings that torch keeps for each thread, to carry to a worker or a recomputation."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pipe_adapter._utils import torch_compat
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    grad: bool
+    inference: bool
+    autocast: dict[str, torch.dtype | None]
+    autocast_cache: bool
+    default_device: torch.device | None
+
+    @classmethod
+    def capture(cls, devices: Iterable[torch.device]) -> "ThreadState":
+        """This thread's settings, as far as they bear on ``devices``."""
+        kinds = {"cpu", *(device.type for device in devices)}
+        return cls(
+            grad=torch.is_grad_enabled(),
+            inference=torch.is_inference_mode_enabled(),
+            autocast={kind: torch_compat.autocast_dtype(kind) for kind in kinds},
+            autocast_cache=torch.is_autocast_cache_enabled(),
+            default_device=torch_compat.default_device(),
+        )
+
+    @property
+    def autocasting(self) -> bool:
+        return any(self.autocast.values())
+
+    def without_autocast(self) -> "ThreadState":
+        return replace(self, autocast=dict.fromkeys(self.autocast))
+
+    def applied(self, *, cache: bool = True) -> AbstractContextManager[Any]:
+        """Switch this thread to these settings until the context ends."""
+        with ExitStack() as stack:
+            if self.inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self.inference))
+            if self.grad != torch.is_grad_enabled():
+                stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind, dtype in self.autocast.items():
+                if dtype is not None or torch_compat.autocast_dtype(kind) is not None:
+                    cached = cache and self.autocast_cache
+                    stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cached))
+            if self.default_device is not None:
+                stack.enter_context(torch_compat.using_default_device(self.default_device))
+            return stack.pop_all()
