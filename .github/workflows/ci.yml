@@ -25,7 +25,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, mypy, install, torch213, torch113, torch23, fairseq, torch214]
+        environment: [lint, mypy, install, simgpu, torch213, torch113, torch23, fairseq, torch214]
     steps:
       - uses: actions/checkout@v4
         with:

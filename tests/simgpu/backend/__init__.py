@@ -1,0 +1,1 @@
+"""The simulator itself. Tests use it through :mod:`tests.simgpu`."""
