@@ -7,8 +7,8 @@
     assert not report.races and not report.syncs
 """
 
+from tests.simgpu.backend import install
 from tests.simgpu.backend.as_cuda import as_cuda
-from tests.simgpu.backend.device_module import install
 from tests.simgpu.backend.measure import Cost, Report, measure, spend
 
 DEVICES = ["sim:0", "sim:1", "sim:2", "sim:3"]

@@ -1,7 +1,5 @@
 """``torch.sim``, which is to the simulator what ``torch.cuda`` is to CUDA."""
 
-import ctypes
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -14,19 +12,6 @@ from tests.simgpu.backend.library import DEVICE_COUNT, library
 
 DeviceLike = torch.device | str | int | None
 
-_generators: list[Any] = [torch.Generator().manual_seed(index) for index in range(DEVICE_COUNT)]
-
-
-@functools.cache
-def install() -> None:
-    """Make ``sim`` this process's accelerator, for good.
-
-    Call it before the first backward, when autograd counts the devices and starts their threads.
-    """
-    torch.utils.rename_privateuse1_backend("sim")
-    library().sim_start((ctypes.c_void_p * DEVICE_COUNT)(*(g._cdata for g in _generators)))
-    torch._register_device_module("sim", _DeviceModule("torch.sim"))
-
 
 def _index(device: DeviceLike) -> int:
     if not isinstance(device, int | None):
@@ -37,8 +22,25 @@ def _index(device: DeviceLike) -> int:
     return torch.accelerator.current_device_index() if device is None else device
 
 
-class _DeviceModule(ModuleType):
+class DeviceModule(ModuleType):
     """The part of ``torch.cuda`` that stream code needs, with the same effects on the thread."""
+
+    def __init__(self) -> None:
+        super().__init__("torch.sim")
+        self.default_generators = [torch.Generator(f"sim:{i}") for i in range(DEVICE_COUNT)]
+        for index, generator in enumerate(self.default_generators):
+            library().sim_set_default_generator(index, generator.manual_seed(index)._cdata)
+        # For each device, the state of the dropout inside recurrent layers. See recurrent.py.
+        self.rnn_states: dict[int, Tensor] = {}
+
+    empty_cache = staticmethod(torch.accelerator.empty_cache)
+    memory_allocated = staticmethod(torch.accelerator.memory_allocated)
+    max_memory_allocated = staticmethod(torch.accelerator.max_memory_allocated)
+    reset_peak_memory_stats = staticmethod(torch.accelerator.reset_peak_memory_stats)
+    mem_get_info = staticmethod(torch.accelerator.get_memory_info)
+
+    def get_device_name(self, device: DeviceLike = None) -> str:
+        return "simulated GPU"
 
     def is_available(self) -> bool:
         return True
@@ -94,17 +96,23 @@ class _DeviceModule(ModuleType):
             self.set_stream(here)
 
     def get_rng_state(self, device: DeviceLike = None) -> Tensor:
-        return _generators[_index(device)].get_state()
+        return self.default_generators[_index(device)].get_state()
 
     def set_rng_state(self, new_state: Tensor, device: DeviceLike = None) -> None:
-        _generators[_index(device)].set_state(new_state)
+        self.default_generators[_index(device)].set_state(new_state)
+        self.rnn_states.pop(_index(device), None)
 
     def manual_seed(self, seed: int) -> None:
-        _generators[self.current_device()].manual_seed(seed)
+        self.default_generators[self.current_device()].manual_seed(seed)
+        self.rnn_states.pop(self.current_device(), None)
 
     def manual_seed_all(self, seed: int) -> None:
-        for generator in _generators:
+        for generator in self.default_generators:
             generator.manual_seed(seed)
+        self.rnn_states.clear()
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
 
     def _is_in_bad_fork(self) -> bool:  # Without it, torch.manual_seed skips this backend.
         return False

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-DEVICE_COUNT = 4  # kDevices in csrc/.
+DEVICE_COUNT = 4  # kDevices in csrc/clocks.h.
 SOURCES = Path(__file__).with_name("csrc")
 
 Listener = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p)
@@ -20,7 +20,9 @@ Listener = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p)
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(_build()))
     loaded.sim_spend.argtypes = [ctypes.c_int, ctypes.c_double]
-    loaded.sim_barrier.argtypes = [Listener, ctypes.c_double, ctypes.c_void_p, ctypes.c_void_p]
+    loaded.sim_set_default_generator.argtypes = [ctypes.c_int, ctypes.c_void_p]
+    loaded.sim_set_copy_times.argtypes = [ctypes.c_double, ctypes.c_double]
+    loaded.sim_barrier.argtypes = [Listener, ctypes.c_void_p, ctypes.c_void_p]
     loaded.sim_barrier.restype = ctypes.c_double
     return loaded
 

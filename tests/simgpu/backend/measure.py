@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tests.simgpu.backend.library import DEVICE_COUNT, Listener, library
 
-_SYNC, _RACE, _EARLY_FREE = range(3)
+_SYNC, _RACE, _LATE_RACE = range(3)
 
 
 @dataclass
@@ -34,25 +34,27 @@ class Report:
 
 
 @contextmanager
-def measure(copy_time: float = 0.0) -> Iterator[Report]:
+def measure(copy_time: float = 0.0, host_copy_time: float = 0.0) -> Iterator[Report]:
     """Start from idle devices and watch all threads. Blocks do not nest.
 
-    A copy between two devices takes ``copy_time``. All else is free, but for :func:`spend`.
+    A copy between two devices takes ``copy_time``, and one to or from the CPU ``host_copy_time``.
+    All else is free, but for :func:`spend`.
     """
     report = Report()
 
     def hear(kind: int, text: bytes) -> None:
-        place = "" if kind == _EARLY_FREE else f" at {_whereabouts(sys._getframe().f_back)}"
+        place = "" if kind == _LATE_RACE else f" at {_whereabouts(sys._getframe().f_back)}"
         (report.syncs if kind == _SYNC else report.races).append(text.decode() + place)
 
     listener = Listener(hear)  # Named, so that it lives as long as the library may call it.
     touched, side_copies = ctypes.c_int(), ctypes.c_int()
     counters = ctypes.byref(touched), ctypes.byref(side_copies)
-    start = library().sim_barrier(listener, copy_time, *counters)
+    library().sim_set_copy_times(copy_time, host_copy_time)
+    start = library().sim_barrier(listener, *counters)
     try:
         yield report
     finally:
-        report.makespan = library().sim_barrier(Listener(), 0.0, *counters) - start
+        report.makespan = library().sim_barrier(Listener(), *counters) - start
         report.touched = {index for index in range(DEVICE_COUNT) if touched.value >> index & 1}
         report.side_copies = side_copies.value
 
