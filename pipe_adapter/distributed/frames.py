@@ -83,7 +83,7 @@ class Frames:
         return self._team.row_control
 
     def _rank(self, stage: int) -> int:
-        return self._team.row[stage % len(self._team.row)]
+        return self._team.rank_of(stage)
 
     def _tag(self, sender: int, receiver: int, microbatch: int) -> int:
         return 2 * (microbatch * self._team.layout.stages + sender) + (receiver < sender)

@@ -1,22 +1,22 @@
 """Which rank runs which stage, and on which device."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from pipe_adapter import schedules
+from pipe_adapter._utils import accelerator
+from pipe_adapter.distributed.world import backend_for
 from pipe_adapter.split.balance import even_balance
 from pipe_adapter.split.devices import CPU, gpus_are_cpus, parse_device
-
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
-_LOOPED = ("interleaved", "zero_bubble")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The ranks as a grid. With 4 stages on 2 replicas of 2 ranks::
+    """The ranks as a grid. With 4 interleaved stages on 2 replicas of 2 ranks::
 
     .            position 0     position 1
     replica 0    rank 0         rank 1
@@ -24,41 +24,57 @@ class Layout:
                  stages 0, 2    stages 1, 3
     """
 
-    stages: int
-    width: int
+    positions: tuple[int, ...]
+    """For each stage, the position of its rank in a replica."""
     replicas: int
 
     @classmethod
     def fit(cls, balance: Sequence[int], schedule: str, replicas: int, ranks: int) -> "Layout":
         """The layout of ``ranks`` processes, or an error that names the nearest one that works."""
-        if schedule not in SCHEDULES:
-            raise ValueError(f"schedule must be one of {SCHEDULES}, but it is {schedule!r}.")
-        stages = len(balance)
+        schedules.check(schedule, [])
+        stages, usual = len(balance), stages_per_rank(schedule)
         width, spare = divmod(ranks, replicas)
-        if not spare and (width == stages or (schedule in _LOOPED and _loops(stages, width))):
-            return cls(stages, width, replicas)
-        fixes = [f"start {stages * replicas} processes"]
-        if ranks % stages == 0:
-            fixes.append(f"pass data_parallel={ranks // stages}")
-        if not spare and _loops(stages, width):
+        loops = not spare and width > 1 and stages % width == 0
+        if loops and schedule in ("interleaved", "zero_bubble"):
+            usual = stages // width
+        if not spare and stages == usual * width:
+            return cls(tuple(schedules.layout(schedule, range(width), usual)), replicas)
+        fixes = []
+        if stages % usual == 0:
+            fixes.append(f"start {stages // usual * replicas} processes")
+        if stages % usual == 0 and ranks % (stages // usual) == 0:
+            fixes.append(f"pass data_parallel={ranks * usual // stages}")
+        if loops:
             fixes.append("pass schedule='interleaved'")
-        if not spare and width <= sum(balance):
-            fixes.append(f"use for example balance={even_balance(sum(balance), width)}")
+        if not spare and usual * width <= sum(balance):
+            fixes.append(f"use for example balance={even_balance(sum(balance), usual * width)}")
         raise ValueError(
             f"balance {list(balance)} with schedule={schedule!r} and data_parallel={replicas} "
-            f"does not fit a world size of {ranks}.\nTo fit, {', or '.join(fixes)}."
+            f"does not fit a world size of {ranks}.\n"
+            f"To fit, {', or '.join(fixes or ['give each rank two stages'])}."
         )
+
+    @property
+    def stages(self) -> int:
+        return len(self.positions)
+
+    @property
+    def width(self) -> int:
+        """The number of ranks in a replica."""
+        return max(self.positions) + 1
 
     def rows(self) -> list[list[int]]:
         """The ranks of each replica."""
-        return [[r * self.width + p for p in range(self.width)] for r in range(self.replicas)]
+        width = self.width
+        return [list(range(r * width, (r + 1) * width)) for r in range(self.replicas)]
 
     def columns(self) -> list[list[int]]:
         """The ranks that hold the same layers, for each position."""
         return [list(column) for column in zip(*self.rows(), strict=True)]
 
-    def stages_of(self, rank: int) -> range:
-        return range(rank % self.width, self.stages, self.width)
+    def stages_of(self, rank: int) -> list[int]:
+        own = rank % self.width
+        return [stage for stage, position in enumerate(self.positions) if position == own]
 
     def describe(self, rank: int) -> str:
         stages = " and ".join(f"stage {stage}" for stage in self.stages_of(rank))
@@ -68,7 +84,7 @@ class Layout:
     def device_of(self, rank: int, devices: Sequence[Any] | None) -> torch.device:
         """The device of this process. The other entries may name other machines' GPUs."""
         if devices is None:
-            if not (torch.cuda.device_count() or gpus_are_cpus()):
+            if not (accelerator.default_count() or gpus_are_cpus()):
                 return CPU
             return parse_device(int(os.environ.get("LOCAL_RANK", rank)))
         if len(devices) >= self.width * self.replicas:
@@ -81,5 +97,37 @@ class Layout:
         return parse_device(devices[rank % self.width])
 
 
-def _loops(stages: int, width: int) -> bool:
-    return width > 1 and stages % width == 0
+def stages_per_rank(schedule: str) -> int:
+    """The fewest stages that ``schedule`` puts on a rank."""
+    return 2 if schedule == "zero_bubble_v" else 1
+
+
+def identity(device: torch.device) -> str | None:
+    """What tells a GPU from every other, on any machine; None if its backend does not say."""
+    module = getattr(torch, device.type, None)
+    if not hasattr(module, "get_device_properties"):
+        return None
+    uuid = getattr(module.get_device_properties(device), "uuid", None)  # type: ignore[union-attr]
+    return None if uuid is None else str(uuid)
+
+
+def check_devices(found: Mapping[int, tuple[torch.device, str | None]]) -> None:
+    """``found`` has each rank's device, and its :func:`identity`."""
+    kinds = sorted({device.type for device, _ in found.values()})
+    if len(kinds) > 1:
+        raise ValueError(
+            f"DistributedPipe runs on one kind of GPU alone or on CPUs alone, not on {kinds}.\n"
+            "Change devices, or use pipe_adapter.Pipe, which can mix them."
+        )
+    if backend_for(found[0][0]) is None:
+        raise ValueError(
+            f"This torch has no backend that sends {kinds[0]} tensors between processes.\n"
+            "Change devices, or use pipe_adapter.Pipe in one process."
+        )
+    users: dict[str, int] = {}
+    for rank, (device, gpu) in found.items():
+        if gpu is not None and users.setdefault(gpu, rank) != rank:
+            raise ValueError(
+                f"Ranks {users[gpu]} and {rank} would share {device}, which collectives on GPUs do "
+                "not allow.\nName a GPU for every rank, or leave devices out."
+            )

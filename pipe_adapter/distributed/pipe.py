@@ -1,8 +1,9 @@
 """The pipeline of many processes."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn
 
 import torch
@@ -11,27 +12,30 @@ from torch import Tensor, nn
 from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.batch.loss import LossFn, LossWeight, shares_and_weight
-from pipe_adapter.distributed import agreement, clipping, world
+from pipe_adapter.blocks.assignment import Placement
+from pipe_adapter.blocks.finding import Blocks
+from pipe_adapter.distributed import agreement, clipping, cutting, world
 from pipe_adapter.distributed.calls import Calls
-from pipe_adapter.distributed.layout import Layout
+from pipe_adapter.distributed.layout import Layout, check_devices, identity, stages_per_rank
 from pipe_adapter.distributed.loading import own_entries
 from pipe_adapter.distributed.replicas import Replicated
 from pipe_adapter.distributed.request import Request
-from pipe_adapter.distributed.share import Share, check_devices, check_distributable
+from pipe_adapter.distributed.share import Share
 from pipe_adapter.distributed.team import Team
 from pipe_adapter.keys.layouts import LayerKey, Outline
 from pipe_adapter.keys.renaming import moved, some
 from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance, as_list, cut, parse_balance
+from pipe_adapter.split.balance import Balance, as_list, parse_balance
 from pipe_adapter.split.devices import Devices
-from pipe_adapter.split.layers import splittable_layers
-from pipe_adapter.stage.skip import skip_routes
-from pipe_adapter.stage.stage import Stage
+from pipe_adapter.split.layers import is_plain_sequential
 from pipe_adapter.stage.thread_state import ThreadState
+
+# Programs from before the pipe had these attributes may have layers of the same names.
+_MAY_NAME_LAYERS = ("generate", "rng", "save_pretrained")
 
 
 class DistributedPipe(nn.Module):
-    """Run an ``nn.Sequential`` as a pipeline over several processes, started with ``torchrun``.
+    """Run a model as a pipeline over several processes, started with ``torchrun``.
 
     Every rank runs the same script, and keeps its own layers under the plain model's names::
 
@@ -39,24 +43,28 @@ class DistributedPipe(nn.Module):
         loss = pipe.train_step(x, target=y, loss_fn=loss_fn)
 
     Args:
-        module: The layers in order, with values or on the meta device.
-        balance: The number of layers in each stage.
+        module: An ``nn.Sequential`` or any other model, with values or on the meta device.
+        balance: The number of layers, or of blocks, in each stage. None evens out the parameters.
+        blocks: The names of the modules that ``balance`` counts, if not those of ``find_blocks``.
+        placement: Stages for modules or parameters outside the blocks, by name.
         devices: A device for each rank, or for each rank of a replica. None gives a rank its
             local GPU, or the CPU if there is none.
         chunks: The number of micro-batches that a batch is split into.
         checkpoint: What to recompute in backward, as for :class:`Pipe`.
         batch_dim: The dimension on which inputs are split and outputs are joined.
         schedule: ``"gpipe"`` or ``"1f1b"`` for one stage a rank; ``"interleaved"`` or
-            ``"zero_bubble"`` for one or more, dealt out in turn.
+            ``"zero_bubble"`` for one or more, dealt out in turn; ``"zero_bubble_v"`` for two.
         data_parallel: The number of replicas of the whole pipeline.
         shard: Shard each stage over its replicas with FSDP2, instead of copying it with DDP.
     """
 
     def __init__(
         self,
-        module: nn.Sequential,
-        balance: Balance,
+        module: nn.Module,
+        balance: Balance | None = None,
         *,
+        blocks: Blocks | None = None,
+        placement: Placement | None = None,
         devices: Devices | None = None,
         chunks: int = 1,
         checkpoint: options.Checkpoint = "except_last",
@@ -66,54 +74,72 @@ class DistributedPipe(nn.Module):
         shard: bool = False,
     ) -> None:
         super().__init__()
-        everyone = Team(world.join())
+        everyone = Team(world.join(names_devices=devices is not None))
+        layered = is_plain_sequential(module) and blocks is None and placement is None
         named: list[Any] | None = None
 
         def read_arguments() -> dict[str, str]:
             nonlocal named
             named = None if devices is None else as_list(devices, "devices", "[0, 1]")
-            self._names = [name for name, _ in splittable_layers(module)]
-            self.balance = parse_balance(balance)
+            self._names = cutting.counted_names(module, blocks, layered=layered)
+            self.balance = [] if balance is None else parse_balance(balance)
             self.chunks = options.parse_count(chunks, "chunks")
             self.checkpoint = options.parse_checkpoint(checkpoint, self._names)
             self.batch_dim = options.parse_batch_dim(batch_dim)
             self.schedule = schedule
             self.data_parallel = options.parse_count(data_parallel, "data_parallel")
             read = {name: repr(value) for name, value in self._settings().items()}
-            devices_read = str(named and list(map(str, named)))
-            model = agreement.outline(module)
-            return read | {"devices": devices_read, "shard": str(bool(shard)), "module": model}
+            return read | {
+                "devices": str(named and list(map(str, named))),
+                "shard": str(bool(shard)),
+                "module": agreement.outline(module),
+                "blocks": str(self._names),
+                "placement": str(placement),
+            }
 
         agreement.require_same_arguments(everyone.gather("DistributedPipe()", read_arguments))
         # From here on the ranks have the same arguments, so they raise the same errors.
-        layers = splittable_layers(module)
-        stages = [Stage.of(part) for part in cut(layers, parse_balance(self.balance, len(layers)))]
-        layout = Layout.fit(self.balance, schedule, self.data_parallel, everyone.world.size)
-        skip_routes(stages)
-        check_distributable(module, stages, replicated=layout.replicas > 1, sharded=bool(shard))
+        ranks = everyone.world.size
+        stages = max(1, ranks // self.data_parallel) * stages_per_rank(schedule)
+        staged = cutting.cut_model(
+            module, self._names, self.balance or stages, placement, layered=layered
+        )
+        self.balance = staged.balance
+        layout = Layout.fit(self.balance, schedule, self.data_parallel, ranks)
+        if schedule == "zero_bubble_v":
+            raise ValueError("DistributedPipe does not run zero_bubble_v. Use zero_bubble.")
+        cutting.check_distributable(staged, sharded=bool(shard) and layout.replicas > 1)
         options.warn_if_time_is_split(module, self.chunks, self.batch_dim)
         with everyone.communicating():
             team = Team(everyone.world, layout)
-        found = team.gather("DistributedPipe()", partial(_identified, layout, team.rank, named))
-        check_devices(found)
 
+        def find_device() -> tuple[torch.device, str | None]:
+            device = layout.device_of(team.rank, named)
+            return device, identity(device)
+
+        check_devices(found := team.gather("DistributedPipe()", find_device))
         self.replica = team.replica
         self.device = found[team.rank][0]
-        self.devices = [found[team.row[s % layout.width]][0] for s in range(layout.stages)]
-        self.partitions = tuple(stages[index] for index in layout.stages_of(team.rank))
-        self._outline = Outline(module, [LayerKey(name, name) for name in self._names])
+        self.devices = [found[team.rank_of(stage)][0] for stage in range(layout.stages)]
+        self.partitions = tuple(staged.stages[index] for index in layout.stages_of(team.rank))
+        keys = [LayerKey(name, name) for name in self._names]
+        self._outline = Outline(module, keys) if layered else None
         # In a list, so that it is not registered: it is in no state dict and has no name.
         self._placeholder = [nn.Parameter(torch.empty(0, device=self.device))]
-        if taken := [name for name in self._names if hasattr(self, name)]:
-            raise ValueError(
-                f"A layer is named {taken[0]!r}, which is also an attribute of DistributedPipe. "
-                "Give the layer another name."
-            )
-        self._share = Share(stages, team, self.device, shard=bool(shard))
+        self._check_names_are_free(module)
+        self._share = Share(staged, team, self.device, shard=bool(shard))
         self._calls = Calls(self._share)
         self.training = module.training
-        for name, layer in torch_compat.child_slots(self._share.layers).items():
-            self.add_module(name, layer)
+        torch_compat.child_slots(self).update(torch_compat.child_slots(self._share.layers))
+        _share_own_tensors(self._share.layers, self)
+
+    def _check_names_are_free(self, module: nn.Module) -> None:
+        for name in torch_compat.child_slots(module):
+            if hasattr(self, name) and name not in _MAY_NAME_LAYERS:
+                raise ValueError(
+                    f"A layer is named {name!r}, which is also an attribute of DistributedPipe. "
+                    "Give the layer another name."
+                )
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Evaluate the model, without gradients. Every rank of the replica gets the output."""
@@ -123,6 +149,8 @@ class DistributedPipe(nn.Module):
             request.state = dataclasses.replace(request.state, grad=False)
             return request
 
+        with torch.no_grad():
+            self._rehearse(inputs, kwargs)
         output = torch_compat.never_compiled(self._calls.evaluate)(prepare)
         return tree.map_tensors(_refusing_backward, output) if torch.is_grad_enabled() else output
 
@@ -152,7 +180,19 @@ class DistributedPipe(nn.Module):
                 weight=weight,
             )
 
-        return torch_compat.never_compiled(self._calls.train)(prepare)
+        self._rehearse(inputs, kwargs)
+        loss = torch_compat.never_compiled(self._calls.train)(prepare)
+        self._share.stale.steps += 1
+        return loss
+
+    def generate(self, *inputs: Any, **kwargs: Any) -> Any:
+        """The model's own ``generate``. Every rank of the replica calls it, and gets the result."""
+        generate = import_module("pipe_adapter.distributed.generation").generate
+        return generate(self._share, *inputs, **kwargs)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], **kwargs: Any) -> None:
+        """Write a folder that ``from_pretrained`` loads, or a LoRA adapter. All ranks call it."""
+        import_module("pipe_adapter.state.pretrained").save_pretrained(self, folder, **kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradients, and return that norm."""
@@ -167,6 +207,12 @@ class DistributedPipe(nn.Module):
             )
         self._share.replicas.register_comm_hook(state, hook)
 
+    def _rehearse(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._share.replayed:
+            first = microbatch.split((inputs, kwargs), self.chunks, self.batch_dim).pieces[0]
+            with self._share.replicas.whole_parameters():
+                self._share.rehearse(*first)
+
     def _request(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Request:
         if torch_compat.child_slots(self) != torch_compat.child_slots(self._share.layers):
             raise RuntimeError(
@@ -175,6 +221,8 @@ class DistributedPipe(nn.Module):
             )
         chunks = options.parse_count(self.chunks, "chunks")
         batch = microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
+        if self._share.replayed:
+            batch.pieces = [((None,), {"args": a, "kwargs": k}, t) for a, k, t in batch.pieces]
         state = ThreadState.capture([self.device])
         return Request(batch, chunks, self.batch_dim, self.schedule, state)
 
@@ -198,6 +246,12 @@ class DistributedPipe(nn.Module):
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"{settings}\n{self._share.team.describe(self._share.team.rank)} on {self.device}"
 
+    def train(self, mode: bool = True) -> "DistributedPipe":
+        super().train(mode)
+        if self._share.model is not None:
+            self._share.model.train(mode)
+        return self
+
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """This rank's parameters, and an empty one if none is trained, as optimizers need one."""
         own = list(super().parameters(recurse))
@@ -216,9 +270,10 @@ class DistributedPipe(nn.Module):
         share = self._share
 
         def load() -> Any:
-            plain = self._outline.adopt(state_dict)
+            outline = self._outline
+            plain = outline.adopt(state_dict) if outline else state_dict
             result = nn.Module.load_state_dict(self, own_entries(plain, share), strict)
-            strays = [key for key in plain if moved(key, self._outline.to_own) is None]
+            strays = [key for key in plain if outline and moved(key, outline.to_own) is None]
             if strays and strict:
                 raise RuntimeError(f"Unexpected key(s) in state_dict: {some(strays)}.")
             share.unloaded.intersection_update(result.missing_keys)
@@ -235,10 +290,10 @@ class DistributedPipe(nn.Module):
         )
 
 
-def _identified(layout: Layout, rank: int, devices: list[Any] | None) -> tuple[torch.device, Any]:
-    device = layout.device_of(rank, devices)
-    on_gpu = device.type == "cuda"
-    return device, str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
+def _share_own_tensors(source: nn.Module, target: nn.Module) -> None:
+    """Make what is registered on ``source`` itself show on ``target``, now and later."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(target)[table] = vars(source)[table]
 
 
 def _merged(lists: Iterable[list[str]]) -> list[str]:

@@ -5,7 +5,7 @@ under zero-bubble, nor with a micro-batch of weight 0 or a branch not taken. So 
 that only holds the parameters, and that has a forward and backward of its own after the schedule.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,7 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipe_adapter._utils.torch_compat import has_gradient_hooks
-from pipe_adapter.distributed.loans import Gradients
+from pipe_adapter.distributed import control
+from pipe_adapter.distributed.team import Team
+
+Gradients = dict[Tensor, Tensor]
 
 
 class Single:
@@ -35,9 +38,10 @@ class Single:
 
 
 class Replicated(Single):
-    def __init__(self, layers: nn.Module, group: Any) -> None:
+    def __init__(self, layers: nn.Module, team: Team) -> None:
         self._layers = layers
-        self._group = group
+        self._team = team
+        self._group = team.column_data
         self._hook: tuple[Any, Callable[..., Any]] | None = None
         self._built: tuple[list[Any], DistributedDataParallel] | None = None
 
@@ -53,17 +57,17 @@ class Replicated(Single):
         self._hook = state, hook
 
     def reduce(self, collected: Gradients, reached: Collection[Tensor]) -> None:
+        for parameter in _with_sparse_gradients(self._layers):
+            if parameter in collected:
+                torch.autograd.backward(parameter, collected.pop(parameter))
+            if parameter in reached:
+                parameter.grad = _average_sparse(parameter, self._team)
         if (ddp := self._ddp()) is None:
             return
         trained = list(ddp.parameters())
-        sparse = {layer.weight for layer in ddp.module.children()}
-        for parameter in trained:
-            # DDP needs a sparse gradient where it expects one, and a hook cannot take None.
-            if parameter not in collected and parameter.grad is None:
-                if parameter in sparse:
-                    collected[parameter] = torch.zeros_like(parameter).to_sparse(1)
-                elif has_gradient_hooks(parameter):
-                    collected[parameter] = torch.zeros_like(parameter)
+        for parameter in filter(has_gradient_hooks, trained):
+            if parameter not in collected and parameter.grad is None:  # A hook cannot take None.
+                collected[parameter] = torch.zeros_like(parameter)
         unreached = [p for p in trained if p not in reached and p.grad is None]
         with _as_world(self._group) if self._hook else nullcontext():
             ddp(collected.get).backward()
@@ -72,15 +76,14 @@ class Replicated(Single):
 
     def _ddp(self) -> DistributedDataParallel | None:
         """Built anew after a cast or a freeze, which DDP would not notice."""
-        trained = [p for p in self._layers.parameters() if p.requires_grad]
+        sparse = set(_with_sparse_gradients(self._layers))
+        trained = [p for p in self._layers.parameters() if p.requires_grad and p not in sparse]
         forms = [(id(p), p.dtype) for p in trained]
         if not trained:
             return None
         if self._built is None or self._built[0] != forms:
             self._built = None
-            # DDP tells which gradients are sparse from the layers that it finds.
-            sparse = [m for m in self._layers.modules() if _has_sparse_gradient(m)]
-            holder = _Holder(sparse, trained)
+            holder = _Holder([nn.ParameterList(trained)])
             ddp = DistributedDataParallel(holder, process_group=self._group, init_sync=False)
             if self._hook is not None:
                 ddp.register_comm_hook(*self._hook)
@@ -91,15 +94,15 @@ class Replicated(Single):
 class Sharded(Single):
     """Parameters are whole during a call, as in torch's own pipelines, and sharded in between."""
 
-    def __init__(self, layers: nn.Module, group: Any, device: torch.device) -> None:
+    def __init__(self, layers: nn.Module, blocks: Sequence[str], team: Team) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = DeviceMesh.from_group(group, device.type)
+        mesh = DeviceMesh.from_group(team.column_data, team.device.type)
         self._layers = layers
         self._holders: list[Any] = [
             fully_shard(_Holder(part), mesh=mesh, reshard_after_forward=False)
-            for part in _independent_parts(layers)
+            for part in _independent_parts(_units(layers, set(blocks)))
         ]
         self._forms = self._current_forms()
 
@@ -121,7 +124,7 @@ class Sharded(Single):
                     f"The parameter {name} has a gradient hook, but FSDP2 replaces it with another."
                     "\nChange its .grad after train_step, or use shard=False."
                 )
-        if any(map(_has_sparse_gradient, layers.modules())):
+        if _with_sparse_gradients(layers):
             raise ValueError(
                 "FSDP2 cannot shard sparse gradients. Use sparse=False or shard=False."
             )
@@ -163,13 +166,10 @@ class Sharded(Single):
 class _Holder(nn.Module):
     """Its backward reaches each of its parameters, and adds the gradient given for it, if any."""
 
-    def __init__(self, layers: Sequence[nn.Module], parameters: Sequence[Any] = ()) -> None:
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()
         for index, layer in enumerate(layers):
             self.add_module(f"layer{index}", layer)
-        held = set(self.parameters())
-        for index, parameter in enumerate(p for p in parameters if p not in held):
-            self.register_parameter(f"parameter{index}", parameter)
 
     def forward(self, gradients: Callable[[Tensor], Tensor | None]) -> Tensor:
         trained = [p for p in self.parameters() if p.requires_grad]
@@ -198,15 +198,53 @@ def _as_world(group: Any) -> Iterator[None]:
         dist.group.WORLD = world
 
 
-def _has_sparse_gradient(layer: nn.Module) -> bool:
-    embeds = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-    return embeds and bool(layer.sparse) and bool(layer.weight.requires_grad)
+def _with_sparse_gradients(layers: nn.Module) -> list[Tensor]:
+    tables = (m for m in layers.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return list(dict.fromkeys(m.weight for m in tables if m.sparse and m.weight.requires_grad))
 
 
-def _independent_parts(layers: nn.Module) -> list[list[nn.Module]]:
+def _average_sparse(parameter: Tensor, team: Team) -> Tensor:
+    """Gather the rows that each replica used, since NCCL has no sparse all-reduce."""
+    gradient, replicas = parameter.grad, len(team.column)
+    if gradient is None:
+        no_rows = parameter.new_empty((1, 0), dtype=torch.long)
+        gradient = _sparse_like(parameter, no_rows, parameter.detach()[:0])
+    gradient = gradient.coalesce() if gradient.is_sparse else gradient
+    own = len(gradient.values()) if gradient.is_sparse else None
+    counts: list[Any] = control.all_gather(own, team.column_control)
+    if None in counts:  # Another use of the weight, such as a tied head, made it dense.
+        gradient = gradient.to_dense().contiguous()
+        dist.all_reduce(gradient, group=team.column_data)
+        return gradient / replicas
+
+    def gathered(rows: Tensor) -> Tensor:
+        padded = rows.new_zeros((max(*counts, 1), *rows.shape[1:]))
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded, team.column_data)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    indices, values = gathered(gradient.indices()[0]), gathered(gradient.values() / replicas)
+    return _sparse_like(parameter, indices[None], values).coalesce()
+
+
+def _sparse_like(parameter: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+
+
+def _units(module: nn.Module, blocks: Collection[str], path: str = "") -> Iterator[nn.Module]:
+    """The blocks, and the outermost modules beside them that have parameters of their own."""
+    if path in blocks or list(module.parameters(recurse=False)):
+        yield module
+        return
+    for name, child in module.named_children():
+        yield from _units(child, blocks, f"{path}.{name}" if path else name)
+
+
+def _independent_parts(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
     """The layers that have parameters, each alone or with those to which it is tied."""
     parts: list[tuple[list[nn.Module], set[Tensor]]] = []
-    for layer in layers.children():
+    for layer in layers:
         members, held = [layer], set[Tensor](layer.parameters())
         for other in [part for part in parts if part[1] & held]:
             parts = [part for part in parts if part is not other]

@@ -1,15 +1,18 @@
-"""This rank's share of a model: its stages on its device, and who else holds the same tensors."""
+"""This rank's part of a model: its stages on its device, and who else holds the same tensors."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipe_adapter._utils.torch_compat import child_slots, is_persistent
+from pipe_adapter._utils import accelerator
+from pipe_adapter._utils.torch_compat import child_slots, is_persistent, twin
+from pipe_adapter.batch import tree
+from pipe_adapter.distributed.cutting import StagedModel
 from pipe_adapter.distributed.replicas import Replicated, Sharded, Single
+from pipe_adapter.distributed.stale import StaleGuard, refuse_save_pretrained
 from pipe_adapter.distributed.team import Team
 from pipe_adapter.distributed.ties import broadcast, find_ties
 from pipe_adapter.keys.renaming import some
@@ -19,52 +22,83 @@ from pipe_adapter.stage.channels import Watch, find_channels
 
 
 class Share:
+    layers: nn.Module
+    """Holds this rank's tensors alone, under the plain model's names."""
+    whole: dict[str, Any]
+    """The whole model's state dict, with meta tensors for values."""
+    aliases: list[list[str]]
+    """The names of each tensor in the whole model that has several."""
+    unloaded: set[str]
+    """The keys that were on the meta device, and that have not been loaded since."""
+
     def __init__(
-        self, stages: Sequence[nn.Module], team: Team, device: torch.device, *, shard: bool
+        self, staged: StagedModel, team: Team, device: torch.device, *, shard: bool
     ) -> None:
-        """``stages`` are the whole model's. Only this rank's are moved, or kept."""
         self.team = team
         self.device = device
-        self.stages = {index: stages[index] for index in team.layout.stages_of(team.rank)}
-        named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
-        self.layers = nn.Sequential(OrderedDict(named))
+        self.stages = {index: staged.stages[index] for index in team.layout.stages_of(team.rank)}
+        self.replayed = staged.replayed
+        self.model = staged.model if staged.replayed else None
         self.sharded = shard and team.layout.replicas > 1
-        self.aliases = [[s.path for s in slots] for _, slots in tensor_slots(stages) if slots[1:]]
-        """The names of each tensor in the whole model that has several."""
-        self.unloaded: set[str] = set()
-        """The keys that were on the meta device, and that have not been loaded since."""
-        channels = find_channels([list(stage.modules()) for stage in stages])
-        self._channels = {index: found for index, found in channels.items() if index in self.stages}
+        shapes = {id(tensor): _on_meta(tensor) for tensor, _ in staged.tensors}
+        state = staged.model.state_dict(keep_vars=True)
+        self.whole = {key: shapes.get(id(value)) for key, value in state.items()}
+        names = (list(dict.fromkeys(slot.path for slot in slots)) for _, slots in staged.tensors)
+        self.aliases = [paths for paths in names if len(paths) > 1]
+        self._dropped: set[str] = set()
+        self._channels = {}
+        if staged.replayed:
+            self._drop_others(staged, shapes)
+            self.layers = twin(staged.model, nn.Module)
+        else:
+            found = find_channels([list(stage.modules()) for stage in staged.stages])
+            self._channels = {index: found[index] for index in found.keys() & self.stages.keys()}
+            named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
+            self.layers = nn.Sequential(OrderedDict(named))
 
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        replicated = team.layout.replicas > 1
         with team.communicating():
-            self.row = team.world.group("data", backend, team.layout.rows())
-            self.column = replicated and team.world.group("data", backend, team.layout.columns())
-            self.ties = find_ties(stages, team, backend)
+            team.connect(physical(device))
+            self.ties = find_ties(staged.tensors, team)
+        self.row, self.column = team.row_data, team.column_data
         team.gather("DistributedPipe()", self._place)
+        self.stale = StaleGuard(self.layers.modules(), self._trained_elsewhere(staged.model))
         with team.communicating():
-            if device.type == "cuda":
-                # NCCL wants all of a group's ranks in its first operation, and a send has two.
-                dist.all_reduce(torch.zeros(1, device=device), group=self.row)
             self._equalise()
         self.replicas = Single()
-        team.gather("DistributedPipe()", self._replicate)
+        team.gather("DistributedPipe()", lambda: self._replicate(staged.names))
+
+    def _drop_others(self, staged: StagedModel, shapes: dict[int, Tensor]) -> None:
+        """Leave the other ranks' tensors as plain attributes, which show a shape and a dtype."""
+        for tensor, slots in staged.tensors:
+            # A module that has several names has one table for all of them.
+            kept = {(id(slot.table), slot.name) for slot in slots if slot.stage in self.stages}
+            for slot in slots:
+                if (id(slot.table), slot.name) not in kept:
+                    self._dropped.add(slot.path)
+                    slot.table.pop(slot.name, None)
+                    owner = staged.model.get_submodule(slot.path.rpartition(".")[0])
+                    vars(owner)[slot.name] = shapes[id(tensor)]
+        for module in staged.model.modules() if self._dropped else ():
+            if hasattr(type(module), "save_pretrained"):
+                vars(module)["save_pretrained"] = refuse_save_pretrained
+
+    def _trained_elsewhere(self, model: nn.Module) -> Iterator[nn.Module]:
+        own = set(self.layers.parameters())
+        for module in () if self.replayed else set(model.modules()) - set(self.layers.modules()):
+            if not own.issuperset(module.parameters(recurse=False)):
+                yield module
 
     def _place(self) -> None:
         home = physical(self.device)
-        if home.type == "cuda":
-            torch.cuda.set_device(home)
         self.unloaded = {
             key
             for key, value in self.layers.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor) and value.is_meta
         }
+        accelerator.select(home)
         for tensor, slots in tensor_slots([self.layers]):
             if tensor.is_meta:
-                real = torch.zeros_like(tensor, device=home)
-                if isinstance(tensor, nn.Parameter):
-                    real = nn.Parameter(real, tensor.requires_grad)
+                real = _like(tensor, torch.zeros_like(tensor, device=home))
                 for slot in slots:
                     slot.table[slot.name] = real
         place([self.layers], [self.device])
@@ -77,11 +111,20 @@ class Share:
         for tie in self.ties:
             broadcast(tie.held_by(self.layers), tie.ranks[0], tie.group)
 
-    def _replicate(self) -> None:
+    def _replicate(self, blocks: list[str]) -> None:
         if self.sharded:
-            self.replicas = Sharded(self.layers, self.column, physical(self.device))
+            self.replicas = Sharded(self.layers, blocks, self.team)
         elif self.column:
-            self.replicas = Replicated(self.layers, self.column)
+            self.replicas = Replicated(self.layers, self.team)
+
+    def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Let the ranks find out what a replayed model's stages hand on for such a micro-batch."""
+
+        def exchange(work: Callable[[], Any]) -> list[Any]:
+            return list(self.team.gather("a rehearsal", work, everywhere=False).values())
+
+        args, kwargs = tree.map_tensors(lambda t: t.to(self.team.device), (args, kwargs))
+        self.replayed.prepare(list(self.stages), args, kwargs, exchange)
 
     def align_copies(self) -> None:
         """After averaging: give every replica the first one's buffers, as DDP does.
@@ -100,7 +143,9 @@ class Share:
         return Watch(self._channels, lambda stage, holder: holder if stage in self.stages else None)
 
     def holds(self, key: str) -> bool:
-        """Whether a key of the plain model belongs to one of this rank's layers."""
+        """Whether a key of the plain model is this rank's."""
+        if self.replayed:
+            return key not in self._dropped
         return key.partition(".")[0] in child_slots(self.layers)
 
     def check_loaded(self) -> None:
@@ -111,53 +156,14 @@ class Share:
             )
 
 
-def check_distributable(
-    module: nn.Module, stages: Sequence[nn.Module], *, replicated: bool, sharded: bool
-) -> None:
-    """Refuse what separate processes would get wrong. Every rank comes to the same result."""
-    if own := [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-        raise ValueError(
-            f"{own[0][0]} is registered on the nn.Sequential itself, so it belongs to no stage.\n"
-            "Register it on a layer."
-        )
-    saved = set(map(id, module.state_dict(keep_vars=True).values()))
-    for tensor, slots in tensor_slots(stages):
-        name = slots[0].path
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(
-                f"{name} belongs to a lazy layer, and has no shape yet.\n"
-                "Run the model once before building the pipe."
-            )
-        if tensor.is_meta and id(tensor) not in saved:
-            raise ValueError(
-                f"The buffer {name} is on the meta device, and no checkpoint will fill it, since "
-                "it is not persistent.\nCreate it on the CPU, or register it with persistent=True."
-            )
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.SyncBatchNorm) and len(stages) > 1 and not layer.process_group:
-            raise ValueError(
-                f"{name} is a SyncBatchNorm over all ranks, but only some of them run it.\n"
-                "Give it the process_group of those ranks, or use BatchNorm."
-            )
-    if replicated and sharded:
-        Sharded.check_shardable(module)
+def _on_meta(tensor: Tensor) -> Tensor:
+    return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
-def check_devices(found: dict[int, tuple[torch.device, Any]]) -> None:
-    """``found`` has each rank's device, and the identity of its GPU."""
-    kinds = {device.type for device, _ in found.values()}
-    if kinds not in ({"cpu"}, {"cuda"}):
-        raise ValueError(
-            f"DistributedPipe runs on CUDA GPUs alone or on CPUs alone, not on {sorted(kinds)}.\n"
-            "Change devices, or use pipe_adapter.Pipe, which can mix them."
-        )
-    users: dict[Any, int] = {}
-    for rank, (device, identity) in found.items():
-        if identity is not None and users.setdefault(identity, rank) != rank:
-            raise ValueError(
-                f"Ranks {users[identity]} and {rank} would share {device}, which NCCL does not "
-                "allow.\nName a GPU for every rank, or leave devices out."
-            )
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    """``values`` as a parameter, if ``tensor`` is one."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(values, tensor.requires_grad) if is_parameter else values
 
 
 def _saved_buffers(layers: nn.Module) -> list[Tensor]:

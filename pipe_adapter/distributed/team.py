@@ -1,22 +1,22 @@
 """Keep the ranks in step: they share what they found, and if one failed they all raise."""
 
 import pickle
-import struct
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from pipe_adapter._utils import accelerator
+from pipe_adapter.distributed import control
 from pipe_adapter.distributed.layout import Layout
-from pipe_adapter.distributed.world import World
+from pipe_adapter.distributed.message import Message, unpack
+from pipe_adapter.distributed.world import World, backend_for
 
 T = TypeVar("T")
 
-_LENGTH = struct.Struct("<q")
-_FIRST_ROUND_BYTES = 4096
+_VALUE_TAG = 2**29  # Above those of a schedule's messages.
 
 
 class _Fault(NamedTuple):
@@ -54,25 +54,94 @@ class _Report(NamedTuple):
 
 
 class Team:
-    """The ranks of one pipe. They talk over gloo, which never waits for a GPU."""
+    """The ranks of one pipe. Tensors go over the device's backend, and all else over gloo."""
+
+    device: torch.device
 
     def __init__(self, world: World, layout: Layout | None = None) -> None:
         """Without a layout, all ranks form one row; that is enough to agree on one."""
         self.world = world
-        self.layout = layout or Layout(world.size, world.size, 1)
+        self.layout = layout or Layout(tuple(range(world.size)), 1)
         self.describe = layout.describe if layout else "rank {}".format
         self.rank = world.rank
         self.replica, self.position = divmod(self.rank, self.layout.width)
         self.row = self.layout.rows()[self.replica]
         self.column = self.layout.columns()[self.position]
-        self.everyone = world.group("control", "gloo", [range(world.size)])
-        self.row_control = world.group("control", "gloo", self.layout.rows())
-        self._column_control = (
-            world.group("control", "gloo", self.layout.columns()) if len(self.column) > 1 else None
-        )
+        self._sending: list[Any] = []
+        self._meshes = self.layout.rows() + (self.layout.columns() if self.column[1:] else [])
+        world.start_groups("control", "gloo", [range(world.size), *self._meshes])
 
-    def communicating(self) -> AbstractContextManager[None]:
-        return self.world.communicating(self.describe)
+    def connect(self, device: torch.device) -> None:
+        """Start the groups for tensors on ``device``."""
+        self.device, self.backend = device, str(backend_for(device))
+        accelerator.select(device)
+        self.world.start_groups("data", self.backend, self._meshes)
+        if accelerator.has_streams(device):
+            # NCCL wants all of a group's ranks in its first operation, and a send has two.
+            dist.all_reduce(torch.zeros(1, device=device), group=self.row_data)
+
+    @property
+    def everyone(self) -> Any:
+        return self.world.group("control", "gloo", range(self.world.size))
+
+    @property
+    def row_control(self) -> Any:
+        return self.world.group("control", "gloo", self.row)
+
+    @property
+    def column_control(self) -> Any:
+        return self.world.group("control", "gloo", self.column) if self.column[1:] else None
+
+    @property
+    def row_data(self) -> Any:
+        return self.world.group("data", self.backend, self.row)
+
+    @property
+    def column_data(self) -> Any:
+        return self.world.group("data", self.backend, self.column) if self.column[1:] else None
+
+    def rank_of(self, stage: int) -> int:
+        """The rank of this replica that runs ``stage``."""
+        return self.row[self.layout.positions[stage]]
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        """Surrounds every send. An exception in here stops all ranks for good."""
+        with self.world.communicating(self.describe):
+            yield
+            while self._sending:
+                self._sending.pop().wait()
+
+    def send_header(self, header: Any, rank: int, tag: int) -> None:
+        """Start to send a value that holds no GPU tensor; ``control.Receive`` takes it."""
+        self._sending += control.isend(header, rank, self.row_control, tag)
+
+    def send(self, value: Any, rank: int) -> None:
+        """Start to send any value, or a ``Message``, to another rank of this replica."""
+        message = value if isinstance(value, Message) else Message(value, self.device)
+        self.send_header(message.header, rank, _VALUE_TAG)
+        if message.header.payload_size:
+            self._sending.append(dist.isend(message.payload(), rank, self.row_data))
+
+    def recv(self, rank: int, *take: Any) -> Any:
+        header = control.Receive(rank, self.row_control, _VALUE_TAG).wait()
+        payload = torch.empty(header.payload_size, dtype=torch.uint8, device=self.device)
+        if header.payload_size:
+            dist.recv(payload, rank, self.row_data)
+        return unpack(header, payload, *take)
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """A copy of the value, or ``Message``, that the rank ``source`` of this replica passes."""
+        if self.rank == source:
+            message = value if isinstance(value, Message) else Message(value, self.device)
+            header = control.broadcast(message.header, source, self.row_control)
+            payload = message.payload()
+        else:
+            header = control.broadcast(None, source, self.row_control)
+            payload = torch.empty(header.payload_size, dtype=torch.uint8, device=self.device)
+        if header.payload_size:
+            dist.broadcast(payload, source, self.row_data)
+        return unpack(header, payload)
 
     def gather(self, call: str, work: Callable[[], T], *, everywhere: bool = True) -> dict[int, T]:
         """Run ``work`` on every rank, or on this replica's, and return the results by rank.
@@ -86,9 +155,10 @@ class Team:
             error = caught
         own = _Report(self.rank, call, everywhere, value, _Fault.of(error) if error else None)
         with self.communicating():
-            reports = _all_gather(own, self.row_control)
-            if self._column_control and any(report.everywhere for report in reports):
-                reports = [r for row in _all_gather(reports, self._column_control) for r in row]
+            reports = control.all_gather(own, self.row_control)
+            if self.column[1:] and any(report.everywhere for report in reports):
+                rows = control.all_gather(reports, self.column_control)
+                reports = [report for row in rows for report in row]
         try:
             self._raise_any(reports, error)
         finally:
@@ -112,24 +182,3 @@ class Team:
         for report in reports:
             if report.fault is not None:
                 raise report.fault.echo(self.describe(report.rank))
-
-
-def _all_gather(value: T, group: Any) -> list[T]:
-    """Like ``all_gather_object``, which always takes two rounds. Most values fit in the first."""
-    if group.size() == 1:
-        return [value]
-    content = pickle.dumps(value)
-    message = _LENGTH.pack(len(content)) + content
-    found = _exchange(message, _FIRST_ROUND_BYTES, group)
-    longest = _LENGTH.size + max(_LENGTH.unpack_from(each)[0] for each in found)
-    if longest > _FIRST_ROUND_BYTES:
-        found = _exchange(message, longest, group)
-    return [pickle.loads(each[_LENGTH.size :]) for each in found]
-
-
-def _exchange(message: bytes, size: int, group: Any) -> list[bytearray]:
-    own = bytearray(message[:size].ljust(size))
-    found = [bytearray(size) for _ in range(group.size())]
-    tensor = partial(torch.frombuffer, dtype=torch.uint8)
-    dist.all_gather(list(map(tensor, found)), tensor(own), group)
-    return found

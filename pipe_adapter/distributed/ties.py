@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import is_persistent
 from pipe_adapter.distributed.team import Team
-from pipe_adapter.split.placement import tensor_slots
+from pipe_adapter.split.placement import Slot
 from pipe_adapter.stage.snapshot import same_values
 
 
@@ -32,18 +32,19 @@ class Tie(NamedTuple):
         return saved and not same_values(self.held_by(layers), before)
 
 
-def find_ties(stages: Sequence[nn.Module], team: Team, backend: str) -> list[Tie]:
-    """What this rank's stages share with any other of the whole model's ``stages``."""
-    ties, width = [], team.layout.width
-    for _, slots in tensor_slots(stages):
+def find_ties(tensors: Sequence[tuple[Tensor, Sequence[Slot]]], team: Team) -> list[Tie]:
+    """Those of the whole model's ``tensors`` that this rank's stages share with any other."""
+    ties, layout = [], team.layout
+    for _, slots in tensors:
         if len({slot.stage for slot in slots}) == 1:
             continue
-        positions = list(dict.fromkeys(slot.stage % width for slot in slots))
-        teams = [sorted(row[p] for p in positions) for row in team.layout.rows()]
-        group = team.world.group("ties", backend, teams)
-        if local := [slot.path for slot in slots if slot.stage % width == team.position]:
-            ranks = [team.row[position] for position in positions]
-            ties.append(Tie([slot.path for slot in slots], local, ranks, group))
+        positions = list(dict.fromkeys(layout.positions[slot.stage] for slot in slots))
+        holders = [sorted(row[p] for p in positions) for row in layout.rows()]
+        team.world.start_groups("ties", team.backend, holders)
+        if local := [slot.path for slot in slots if team.rank_of(slot.stage) == team.rank]:
+            names = list(dict.fromkeys(slot.path for slot in slots))
+            group = team.world.group("ties", team.backend, holders[team.replica])
+            ties.append(Tie(names, local, [team.row[p] for p in positions], group))
     return ties
 
 

@@ -14,6 +14,7 @@ from torch.distributed import pipelining
 
 from pipe_adapter.distributed.frames import FRAME_DTYPE
 from pipe_adapter.distributed.team import Team
+from pipe_adapter.schedules import SPLIT_BACKWARD
 
 
 class Work(Protocol):
@@ -42,15 +43,17 @@ class TorchSchedule:
         training: bool,
     ) -> None:
         layout = team.layout
-        looped = layout.stages > layout.width
-        if not training:
-            name = "interleaved" if looped else "gpipe"
+        # torch's V cannot leave its backwards out, so in evaluation they run and do nothing.
+        self._has_backward = training or name == "zero_bubble_v"
+        if not self._has_backward:
+            name = "interleaved" if layout.stages > layout.width else "gpipe"
         self._slots = _slots(name, chunks, layout.width)
-        self._relay = _Relay()
+        self._relay = _Relay(training)
 
         def form(size: int) -> Tensor:
             length = size // FRAME_DTYPE.itemsize
-            return torch.empty(length, dtype=FRAME_DTYPE, device="meta", requires_grad=training)
+            empty = torch.empty(length, dtype=FRAME_DTYPE, device="meta")
+            return empty.requires_grad_(self._has_backward)
 
         forms = [form(size) for size in (FRAME_DTYPE.itemsize, *sizes, FRAME_DTYPE.itemsize)]
         self._stages = [
@@ -62,7 +65,7 @@ class TorchSchedule:
                 input_args=(forms[index],),
                 output_args=(forms[index + 1],),
                 group=group,
-                dw_builder=self._relay.postponed if name == "zero_bubble" else None,
+                dw_builder=self._relay.postponed if name in SPLIT_BACKWARD else None,
             )
             for index in layout.stages_of(team.rank)
         ]
@@ -71,11 +74,12 @@ class TorchSchedule:
             "1f1b": pipelining.Schedule1F1B,
             "interleaved": pipelining.ScheduleInterleaved1F1B,
             "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+            "zero_bubble_v": pipelining.ScheduleZBVZeroBubble,
         }[name]
         self._schedule = kind(
             self._stages[0] if name in ("gpipe", "1f1b") else self._stages,
             self._slots,
-            loss_fn=(lambda output, _: output.sum()) if training else None,
+            loss_fn=(lambda output, _: output.sum()) if self._has_backward else None,
             scale_grads=False,
         )
         self._device = device
@@ -87,7 +91,8 @@ class TorchSchedule:
         inputs = (starts,) if self._stages[0].is_first else ()
         self._relay.work = work
         try:
-            self._schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
+            with torch.set_grad_enabled(self._has_backward):
+                self._schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
         finally:
             del self._relay.work
             for stage in self._stages:
@@ -107,6 +112,9 @@ class _Relay:
 
     work: Work
 
+    def __init__(self, training: bool) -> None:
+        self.training = training
+
     def postponed(self) -> Callable[[], None]:
         return self.work.postponed()
 
@@ -123,7 +131,13 @@ class _Shell(nn.Module):
         if self._stage == 0:
             frame = frame.detach().requires_grad_()  # Or torch would see no need for a backward.
         backward = partial(work.backward, self._stage, microbatch)
+        if not self._relay.training:
+            backward = partial(_nothing_like, frame.shape)
         return _Handover.apply(frame, [frame.new_zeros(1) if result is None else result], backward)
+
+
+def _nothing_like(shape: torch.Size, frame: Tensor) -> Tensor:
+    return frame.new_empty(shape)
 
 
 class _Handover(torch.autograd.Function):

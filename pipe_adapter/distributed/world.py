@@ -1,67 +1,84 @@
-"""The process groups that pipes share, and what to do when a process is lost."""
+"""The process groups that pipes share, from their start to the end of the process."""
 
 import os
-import time
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils import accelerator, torch_compat
+from pipe_adapter.distributed.monitor import Monitor, News, hang_up
 
-_UNUSED_TAG = 2**30
-_PATIENCE = 0.5  # Seconds.
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
-_worlds: "WeakKeyDictionary[Any, World]" = WeakKeyDictionary()
+_worlds: "weakref.WeakKeyDictionary[Any, World]" = weakref.WeakKeyDictionary()
 
 
-def join() -> "World":
+def join(*, names_devices: bool) -> "World":
     """The world of the default process group, which is started here if there is none."""
     if torch_compat.TORCH_VERSION < (2, 10) or not dist.is_available():
         raise RuntimeError(
             f"DistributedPipe needs torch 2.10 or later with torch.distributed, and this is torch "
             f"{torch.__version__}.\nUpgrade torch, or use pipe_adapter.Pipe in one process."
         )
-    if not dist.is_initialized():
+    if ours := not dist.is_initialized():
         if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
             raise RuntimeError(
                 f"DistributedPipe runs one process for each stage, but {missing[0]} is not set.\n"
                 "Start the script with torchrun --nproc-per-node STAGES script.py, or use "
                 "pipe_adapter.Pipe in one process."
             )
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        gpu = torch.device(accelerator.kind())
+        may_use_gpus = accelerator.count() if names_devices else accelerator.default_count()
+        backend = backend_for(gpu) if may_use_gpus else None
+        dist.init_process_group(f"cpu:gloo,{gpu.type}:{backend}" if backend else "gloo")
     if dist.group.WORLD not in _worlds:
-        _worlds[dist.group.WORLD] = World()
+        _worlds[dist.group.WORLD] = world = World(owns_default_group=ours)
+        weakref.finalize(dist.group.WORLD, world.close)  # At exit, at the latest.
     return _worlds[dist.group.WORLD]
+
+
+def backend_for(device: torch.device) -> str | None:
+    """The backend that sends tensors on ``device`` to other ranks, if this torch has one."""
+    try:
+        backend = accelerator.collective_backend(device)
+    except ValueError:
+        return None
+    if backend == "gloo":  # It sends only the CPU's tensors.
+        return backend if device.type == "cpu" else None
+    return backend if dist.is_backend_available(backend) else None
 
 
 class World:
     """Groups of our own, so that a pipe's messages never meet the script's."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, owns_default_group: bool) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
+        self._owns_default_group = owns_default_group
+        self._process = os.getpid()
         self._timeout = torch_compat.timeout_of(dist.group.WORLD)
         self._groups: dict[tuple[Any, ...], Any] = {}
+        self._aborted = False
         self._failure: str | None = None
-        # Nothing is ever sent here, so a connection closes only when its process ends.
-        self._pulse: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._monitor = Monitor(
+            dist.new_group(backend="gloo", timeout=self._timeout), self._release
+        )
 
-    def group(self, purpose: str, backend: str, teams: Sequence[Sequence[int]]) -> Any:
-        """The group of the team that has this rank, or None. All ranks ask in the same order."""
-        own = None
-        for ranks in teams:
-            key = (purpose, backend, *ranks)
-            if key not in self._groups:
-                made = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
-                self._groups[key] = made if self.rank in ranks else None
-            own = self._groups[key] if self.rank in ranks else own
-        return own
+    def start_groups(self, purpose: str, backend: str, members: Sequence[Sequence[int]]) -> None:
+        """Start a group for each list of ranks. All ranks ask for all, in the same order."""
+        for ranks in members:
+            if (key := (purpose, backend, *ranks)) not in self._groups:
+                group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                self._groups[key] = group if self.rank in ranks else None
+
+    def group(self, purpose: str, backend: str, ranks: Sequence[int]) -> Any:
+        """A group that was started. Ask each time, so that :meth:`close` can free it."""
+        return self._groups[(purpose, backend, *ranks)]
 
     @contextmanager
     def communicating(self, describe: Callable[[int], str]) -> Iterator[None]:
@@ -69,58 +86,47 @@ class World:
         if self._failure is not None:
             raise _stopped(self._failure)
         try:
+            self._check_not_aborted()
             yield
+            self._check_not_aborted()
         except BaseException as error:
             if self._failure is not None:
                 raise
-            lost = self._lost(patience=_PATIENCE if isinstance(error, RuntimeError) else 0)
             own = f"{describe(self.rank)} raised {type(error).__name__}: {error}"
-            verdict = f"{' and '.join(map(describe, lost))} exited or was killed" if lost else own
-            self._failure = self._first(verdict)
-            self._hang_up()
+            self._failure = self._monitor.stop_all(error, own, describe)
             if self._failure == own or not isinstance(error, Exception):
                 raise
             raise _stopped(self._failure) from error
 
-    def _lost(self, patience: float) -> list[int]:
-        """The ranks whose processes have ended. Their connections do not all close at once."""
-        deadline = time.monotonic() + patience
-        while True:
-            lost = [rank for rank in range(self.size) if rank != self.rank and self._is_gone(rank)]
-            if lost or time.monotonic() >= deadline:
-                return lost
-            time.sleep(patience / 10)
+    def _check_not_aborted(self) -> None:
+        if self._aborted:  # An aborted collective returns as if it had done its work.
+            raise RuntimeError("the GPUs' process groups were aborted")
 
-    def _is_gone(self, rank: int) -> bool:
-        try:
-            self._listen(self._pulse, rank)
-        except RuntimeError:
-            return True
-        return False
-
-    def _first(self, verdict: str) -> str:
-        """The verdict of the rank that noticed first. The others see only its consequences."""
-        try:
-            return self._pulse.get_group_store().compare_set("failure", "", verdict).decode()
-        except RuntimeError:  # The store lived in the process that is gone.
-            return verdict
-
-    def _hang_up(self) -> None:
-        """Free every rank that waits for this one, even if this process lives on."""
-        for (_, backend, *ranks), group in self._groups.items():
+    def _release(self, news: News) -> None:
+        """End this rank's waits for others, and theirs for it. Any thread may call this."""
+        for (_, backend, *_), group in list(self._groups.items()):
             if group is None:
                 continue
             if backend != "gloo":
+                self._aborted = True
                 group.abort()
-                continue
-            # gloo has no abort, but it closes all of a group's connections when a wait times out.
-            for peer in set(ranks) - {self.rank}:
-                with suppress(RuntimeError):
-                    self._listen(group, peer).wait(timedelta(milliseconds=1))
+            elif news == News.STOPPED:  # gloo finds a lost peer itself, if it needs that one.
+                hang_up(group)
 
-    @staticmethod
-    def _listen(group: Any, rank: int) -> Any:
-        return dist.irecv(torch.empty(1, device="cpu"), rank, group, _UNUSED_TAG)
+    def close(self) -> None:
+        """Destroy the groups. A thread of gloo's that outlives Python aborts the process."""
+        if os.getpid() != self._process:
+            return
+        self._monitor.close()
+        if hasattr(sys, "last_value"):  # After a traceback; NCCL would wait for the other ranks.
+            self._release(News.STOPPED)
+        self._failure = self._failure or "its process groups were destroyed"
+        while self._groups:
+            if (group := self._groups.popitem()[1]) is not None:
+                with suppress(ValueError):  # The script has destroyed all groups.
+                    dist.destroy_process_group(group)
+        if self._owns_default_group and _worlds.get(dist.group.WORLD or self) is self:
+            dist.destroy_process_group()
 
 
 def _stopped(failure: str) -> RuntimeError:

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipe_adapter.distributed import parcel
 from pipe_adapter.distributed.frames import FrameSizes
-from pipe_adapter.distributed.layout import Layout
-from pipe_adapter.distributed.share import check_devices
+from pipe_adapter.distributed.layout import Layout, check_devices
 from pipe_adapter.distributed.split_backward import backward_to_inputs
 from tests.distributed.ranks import needs_pipelining
 
@@ -105,7 +104,8 @@ def test_each_rank_takes_its_own_device(monkeypatch):
     assert indices(None) == [7] * 4
 
 
-def test_two_ranks_may_not_share_a_gpu():
+def test_two_ranks_may_not_share_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: name == "nccl")
     gpu = torch.device("cuda", 0)
     check_devices({0: (gpu, "on one machine"), 1: (gpu, "on another")})
     with pytest.raises(ValueError, match="Ranks 0 and 1 would share cuda:0"):
