@@ -20,7 +20,14 @@ from pipe_adapter import (
     load_checkpoint,
     save_checkpoint,
 )
-from tests.distributed.models import assert_same_state, language_model, token_loss, tokens
+from tests.distributed.models import (
+    assert_same_state,
+    batch,
+    language_model,
+    mlp,
+    token_loss,
+    tokens,
+)
 from tests.distributed.ranks import Ranks, needs_pipelining, on_ranks, run_on
 
 pytestmark = [needs_pipelining, pytest.mark.slow]
@@ -209,3 +216,18 @@ def test_damaged_files_are_reported(tmp_path):
         with pytest.raises(ValueError, match=f"damaged.*{match}"):
             load_checkpoint(tmp_path, model)
     assert_close(model.state_dict(), before)
+
+
+@on_ranks(2)
+def test_the_users_own_model_is_not_saved_half_trained():
+    model = nn.ModuleDict({"body": mlp()})
+    pipe = DistributedPipe(nn.Sequential(*model["body"]), [2, 2])
+    model.state_dict()
+    x, y = batch()
+    pipe.train_step(x, target=y, loss_fn=nn.MSELoss())
+    torch.optim.SGD(pipe.parameters(), 0.1).step()
+    with pytest.raises(RuntimeError, match=r"body\.\d\.0\.weight is trained on another rank"):
+        model.state_dict()
+    if state := full_state_dict(pipe):
+        model["body"].load_state_dict(state)
+        assert_close(model["body"].state_dict(), state)

@@ -147,6 +147,20 @@ def test_sparse_gradients_and_gradient_hooks():
     assert_same_gradients(pipe, plain)
 
 
+@pytest.mark.parametrize("use", ["both replicas", "one replica", "a tied head"])
+@on_ranks(2)
+def test_sparse_gradients_are_gathered_and_add_up(use):
+    model = nn.Sequential(nn.Embedding(11, 4, sparse=True), nn.Linear(4, 11))
+    if use == "a tied head":
+        model[1].weight = model[0].weight
+    pipe, plain = both(model, [2], chunks=2, data_parallel=2)
+    for _ in range(2):
+        x, y = tokens()
+        if use == "one replica":
+            x[3:], y[3:] = x[0], -100
+        check_replicated_step(pipe, plain, x[:, 0], y[:, 0], nn.CrossEntropyLoss(), first=3)
+
+
 @on_ranks(4)
 def test_one_replica_may_evaluate_alone():
     pipe, plain = both(mlp(), [2, 2], chunks=2, data_parallel=2)

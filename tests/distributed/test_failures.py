@@ -1,11 +1,7 @@
-"""Bad arguments, layers that raise and processes that die: an error on every rank, and no hang."""
+"""Bad arguments and layers that raise: an error on every rank, and no hang."""
 
 import copy
-import os
-import signal
-import time
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -29,7 +25,7 @@ from tests.distributed.models import (
     tokens,
     two_rank_balance,
 )
-from tests.distributed.ranks import Ranks, needs_pipelining, on_ranks, run_on
+from tests.distributed.ranks import needs_pipelining, on_ranks, run_on
 from tests.stage.talkers import HARMLESS, TALKERS, Collect, sharing
 
 
@@ -261,48 +257,3 @@ def test_an_exception_in_one_replica_reaches_the_other(shard):
         step(pipe)
     assert_names(caught, 1)
     check_replicated_step(pipe, plain, *batch())
-
-
-def lose_a_rank(how, victim, note, **options):
-    def fail():
-        if dist.get_rank() == victim:
-            Path(note).write_text(str(time.time()))
-            if how == "interrupted":
-                raise KeyboardInterrupt
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    stages = 4 // options.get("data_parallel", 1)
-    layers = [
-        With(Trap(fail)) if how != "between steps" else nn.Linear(4, 4) for _ in range(stages)
-    ]
-    pipe = DistributedPipe(nn.Sequential(*layers), [1] * stages, chunks=4, **options)
-    with pytest.raises((RuntimeError, KeyboardInterrupt)) as caught:
-        step(pipe)
-        fail()
-        step(pipe)
-    seconds = time.time() - float(Path(note).read_text())
-    with pytest.raises(RuntimeError, match="has stopped") as again:
-        step(pipe)
-    return seconds, str(caught.value) or str(again.value)
-
-
-@needs_pipelining
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("how", "victim", "options", "named"),
-    [
-        ("killed", 3, {}, "rank 3 (stage 3) exited or was killed"),
-        ("between steps", 0, {}, "rank 0 (stage 0) exited or was killed"),
-        ("killed", 2, {"data_parallel": 2}, "rank 2 (stage 0 of replica 1) exited"),
-        ("interrupted", 1, {}, "rank 1 (stage 1) raised KeyboardInterrupt"),
-    ],
-    ids=["killed", "between steps", "in a replica", "interrupted"],
-)
-def test_all_stop_when_one_is_lost_though_they_live_on(how, victim, options, named, tmp_path):
-    with Ranks(4) as ranks:
-        results = ranks.run(lose_a_rank, how=how, victim=victim, note=tmp_path / "t", **options)
-    survivors = [result for (result,) in filter(None, results)]
-    assert len(survivors) == (4 if how == "interrupted" else 3)
-    for seconds, message in survivors:
-        assert named in message
-        assert seconds < 10

@@ -18,6 +18,9 @@ pytestmark = [needs_pipelining, pytest.mark.slow]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 SCRIPT = """
+import atexit, threading, torch.distributed as dist
+atexit.register(lambda: print("left:", threading.active_count(), dist.is_initialized()))
+
 import copy, torch
 from torch import nn
 from pipe_adapter import DistributedPipe
@@ -60,6 +63,8 @@ def test_two_nodes(tmp_path):
     outputs = torchrun(tmp_path / "train.py", nodes=2, each=1)
     found = [re.findall(r"agrees: (\S+)", output) for output in outputs]
     assert found == [["0.weight", "0.bias"], ["2.weight", "2.bias"]]
+    # A thread or a group that is left as Python ends can abort the process.
+    assert all("left: 1 False" in output for output in outputs)
 
 
 def test_the_gpt2_example(monkeypatch):
