@@ -26,7 +26,9 @@ class CommandError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="pipe-adapter")
+    parser = argparse.ArgumentParser(
+        prog="pipe-adapter", epilog="example: pipe-adapter run train.py --epochs 3"
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

@@ -14,6 +14,7 @@ from pipe_adapter.migrate.project import Project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example: pipe-adapter migrate --write src/ train.ipynb"
     parser.add_argument(
         "paths", nargs="+", type=Path, metavar="PATH", help="a Python file, a notebook or a folder"
     )

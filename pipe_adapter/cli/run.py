@@ -13,12 +13,16 @@ from pipe_adapter import compat
 from pipe_adapter.cli.main import CommandError
 
 STARTUP = str(Path(compat.__file__).with_name("startup"))
+_DEVICES = "PIPE_ADAPTER_CPU_DEVICES"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--cpu] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    parser.epilog = "example: pipe-adapter run --cpu train.py --epochs 1"
     parser.add_argument(
-        "--cpu", action="store_true", help="read GPU i as cpu:i, to try a GPU script without one"
+        "--cpu",
+        action="store_true",
+        help=f"try a GPU script without a GPU: pretend that there are 4, or ${_DEVICES}",
     )
     parser.add_argument(
         "-m", dest="module", action="store_true", help="the target is a module, as in python -m"
@@ -68,7 +72,12 @@ def _environment(cpu: bool) -> dict[str, str]:
     inherited = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = STARTUP + os.pathsep + inherited if inherited else STARTUP
     if cpu:
-        environment["PIPE_ADAPTER_CPU"] = "1"
+        count = environment.get(_DEVICES) or "4"
+        if not count.isdecimal() or int(count) < 1:
+            raise CommandError(f"{_DEVICES} must be a number of GPUs, such as 8, not {count!r}.")
+        environment |= {"PIPE_ADAPTER_CPU": "1", _DEVICES: count}
+        notice = f"pretending that there are {count} GPU(s). Each is a CPU worker."
+        print(f"pipe-adapter run: {notice}", file=sys.stderr, flush=True)
     return environment
 
 

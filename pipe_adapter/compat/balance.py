@@ -4,12 +4,14 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import storage_id
 from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.torch_layers import unpacked
@@ -136,7 +138,9 @@ def _measure(
         return tensor.detach().to(home).requires_grad_(tensor.requires_grad).clone()
 
     costs = []
-    with torch.random.fork_rng([home] if home.type == "cuda" else []), torch.enable_grad():
+    with ExitStack() as restore, torch.random.fork_rng([]), torch.enable_grad():
+        if accelerator.has_generator(home):
+            restore.callback(accelerator.set_rng_state, accelerator.get_rng_state(home), home)
         for layer in module:
             stand_in = copy.deepcopy(layer).to(home).train()
             value, cost = probe(stand_in, arguments(tree.map_tensors(fresh, value)), home)
@@ -156,8 +160,7 @@ def _seconds(layer: nn.Module, args: tuple[Any, ...], device: torch.device) -> t
 
 
 def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    accelerator.synchronize(device)
     return time.perf_counter()
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.errors import warn
 from pipe_adapter.compat.dialect import also_runtime_error, read_layout, warn_of_ignored_code
 from pipe_adapter.split.balance import Balance, cut, whole_number
-from pipe_adapter.split.devices import CPU, Device, Devices, parse_device
+from pipe_adapter.split.devices import CPU, Device, Devices, gpus_are_cpus, parse_device
 from pipe_adapter.split.layers import named_layers
 from pipe_adapter.split.placement import device_of, place, record_stage, recorded_names
 
@@ -39,7 +40,7 @@ class WithDevice(nn.Module):
         super().__init__()
         index = whole_number(device)
         self._module = module
-        self._device = torch.device(device) if index is None else torch.device("cuda", index)
+        self._device = torch.device(device if index is None else f"{accelerator.kind()}:{index}")
 
     @property
     def module(self) -> nn.Module:
@@ -86,7 +87,8 @@ def group_by_device(module: nn.Sequential) -> list[Group]:
     previous = None
     for name, child in named_layers(module):
         seen = _device_seen(child, name, holders)
-        if seen != previous or seen.type == "cpu":
+        is_gpu = seen.type != "cpu" or (gpus_are_cpus() and seen.index is not None)
+        if seen != previous or not is_gpu:
             groups.append(Group(_device_noted(child, name) or seen))
         groups[-1].names.append(name)
         previous = seen
@@ -105,14 +107,26 @@ def _device_seen(child: nn.Module, name: str, holders: Counter[int]) -> torch.de
         with also_runtime_error():
             return parse_device(child.device)
     # A tied weight is in only one of its holders' places, so it counts only if nothing else does.
-    parameters = list(child.parameters())
-    own = {p.device for p in parameters if holders[id(p)] == 1}
+    homes = _parameter_devices(child, name)
+    own = {device for key, device in homes.items() if holders[key] == 1}
     if len(own) > 1:
         raise ValueError(
             f"Layer {name!r} should have all parameters on a single device, but they are on "
             f"{sorted(map(str, own))}.\nMove it to one with .to(), or wrap it in WithDevice."
         )
-    return next(iter(own or [p.device for p in parameters]), CPU)
+    return next(iter(own or homes.values()), CPU)
+
+
+def _parameter_devices(child: nn.Module, name: str) -> dict[int, torch.device]:
+    """By id. Under ``--cpu`` it is the modules that know which GPU they were sent to."""
+    if not gpus_are_cpus():
+        return {id(p): p.device for p in child.parameters()}
+    noted = _device_noted(child, name)
+    return {
+        id(p): noted or device_of(module, name) or CPU
+        for module in child.modules()
+        for p in module.parameters(recurse=False)
+    }
 
 
 def opened_children(module: nn.Sequential) -> dict[str, Sequence[tuple[str, nn.Module]]]:

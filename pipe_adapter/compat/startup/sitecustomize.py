@@ -5,6 +5,7 @@ Any Python that the command starts runs this file, also one from another environ
 
 import os
 import sys
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 
@@ -21,6 +22,13 @@ def _install() -> None:
         sys.modules[spec.name] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     sys.modules["pipe_adapter"].install()
+    if os.environ.get("PIPE_ADAPTER_CPU") == "1" and os.environ.get("PIPE_ADAPTER_CPU_DEVICES"):
+        after_import = import_module("pipe_adapter.compat.imports").after_import
+        after_import({"torch": _start_dry_run}, ExitStack())
+
+
+def _start_dry_run(*_: object) -> None:
+    import_module("pipe_adapter.compat.dry_run").start()
 
 
 def _run_hidden_sitecustomize() -> None:
