@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 import pipe_adapter
+from pipe_adapter._utils import accelerator
 
 
 def main():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.Linear(64, 4))
-    devices = [0, 1] if torch.cuda.device_count() > 1 else ["cpu", "cpu"]
+    devices = [0, 1] if accelerator.default_count() > 1 else ["cpu", "cpu"]
 
     before = fairscale.nn.Pipe(copy.deepcopy(model), balance=[2, 2], devices=devices, chunks=4)
     after = pipe_adapter.Pipe(copy.deepcopy(model), balance=[2, 2], devices=devices, chunks=4)

@@ -9,6 +9,7 @@ from torch import nn
 from tqdm import trange
 
 from pipe_adapter import NoChunk, Pipe, convert_to_balance, generate_square_subsequent_mask
+from pipe_adapter._utils import accelerator
 
 WIDTH, LENGTH, BATCH = 96, 64, 32
 
@@ -27,6 +28,23 @@ def block():
     return nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
 
 
+def make_model():
+    head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+    return nn.Sequential(Embed(), block(), block(), block(), block(), head)
+
+
+def run_plain(model, x, mask):
+    hidden = model[0](x)
+    for layer in model[1:-1]:
+        hidden = layer(hidden, src_mask=mask)
+    return model[-1](hidden)
+
+
+def load_text():
+    """Python's own reference manual, as bytes."""
+    return torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
+
+
 def batch(text):
     windows = text[torch.randint(len(text) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH + 1)]
     return windows[:, :-1], windows[:, 1:]
@@ -36,17 +54,13 @@ def loss_of(logits, target):
     return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten().to(logits.device))
 
 
-def main(steps):
+def main(steps, balance, devices):
     torch.manual_seed(0)
-    text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
+    text, model = load_text(), make_model()
     mask = generate_square_subsequent_mask(LENGTH)
-    head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
-    model = nn.Sequential(Embed(), block(), block(), block(), block(), head)
     plain = copy.deepcopy(model)
 
-    gpus = torch.cuda.device_count()
-    devices = [0, min(1, gpus - 1)] if gpus else ["cpu:0", "cpu:1"]
-    pipe = Pipe(convert_to_balance(model, [3, 3], devices), chunks=4)
+    pipe = Pipe(convert_to_balance(model, balance, devices), chunks=4)
     print(pipe)
 
     optimizer = torch.optim.AdamW(pipe.parameters(), lr=3e-3)
@@ -64,10 +78,7 @@ def main(steps):
     # The same weights, unsplit, on one whole batch.
     plain.load_state_dict(model.state_dict())
     x, y = batch(text)
-    hidden = plain[0](x)
-    for layer in plain[1:-1]:
-        hidden = layer(hidden, src_mask=mask)
-    expected = plain[-1](hidden)
+    expected = run_plain(plain, x, mask)
     loss_of(expected, y).backward()
 
     optimizer.zero_grad()
@@ -81,6 +92,11 @@ def main(steps):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    gpus = accelerator.default_count()
+    two = [0, min(1, gpus - 1)] if gpus else ["cpu:0", "cpu:1"]
+    example = "example: python examples/demo.py --balance 2,1,1,2 --devices 0,1,2,3"
+    parser = argparse.ArgumentParser(description=__doc__, epilog=example)
     parser.add_argument("--steps", type=int, default=150)
-    main(parser.parse_args().steps)
+    parser.add_argument("--balance", default="3,3", help="how many of the 6 layers each stage gets")
+    parser.add_argument("--devices", default=two, help="one for each stage")
+    main(**vars(parser.parse_args()))

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -76,26 +77,31 @@ def spend(device: torch.device, duration: float) -> None:
 
 
 class Cost(nn.Module):
-    """A layer that passes its input on, and takes virtual time in forward and in backward."""
+    """A layer that passes its input on, and takes virtual time in forward and in backward.
 
-    def __init__(self, forward: float = 1.0, backward: float = 2.0) -> None:
+    ``lag`` is real seconds for which its thread sleeps each time, so that the others get ahead.
+    """
+
+    def __init__(self, forward: float = 1.0, backward: float = 2.0, lag: float = 0.0) -> None:
         super().__init__()
-        self.times = (forward, backward)
+        self.times, self.lag = (forward, backward), lag
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Spend.apply(x, *self.times)
+        return _Spend.apply(x, *self.times, self.lag)
 
 
 class _Spend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: float, backward: float) -> Tensor:
-        ctx.time = backward
+    def forward(ctx: Any, x: Tensor, forward: float, backward: float, lag: float) -> Tensor:
+        ctx.time, ctx.lag = backward, lag
+        time.sleep(lag)
         ctx.save_for_backward(x)
         spend(x.device, forward)
         return x.clone()  # Written after the time has passed, so readers have to wait that long.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (x,) = ctx.saved_tensors  # As in a real layer, this is what sets off recomputation.
+        time.sleep(ctx.lag)
         spend(x.device, ctx.time)
-        return gradient.clone(), None, None
+        return gradient.clone(), None, None, None
