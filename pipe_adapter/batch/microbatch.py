@@ -1,62 +1,27 @@
-"""Split a batch into micro-batches, and join their outputs."""
+"""Split a batch into micro-batches."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from pipe_adapter._utils.errors import warn
-from pipe_adapter.batch import tree
+from pipe_adapter.batch import caches, mistakes, packed, tree
+from pipe_adapter.batch.joining import Dims as Dims
+from pipe_adapter.batch.joining import Joiner
+from pipe_adapter.batch.markers import Chunk as Chunk
+from pipe_adapter.batch.markers import Marker
+from pipe_adapter.batch.markers import NoChunk as NoChunk
+from pipe_adapter.batch.markers import PreChunked as PreChunked
 
 _HOW_TO_SPLIT = (
     "Wrap a tensor that every micro-batch needs whole, such as an attention mask, in "
     "NoChunk(tensor), and one whose batch is on another dimension in Chunk(tensor, dim). "
-    "If the batch is on another dimension in all of them, set batch_dim."
+    "If the batch is on another dimension in all of them, set batch_dim. Wrap a list that has an "
+    "item for each row in Chunk(the_list), and what you cut yourself in PreChunked(the_parts)."
 )
-
-# Where a tensor's batch is, by id(tensor), for those that depart from `batch_dim`. None is nowhere.
-Dims = dict[int, int | None]
-
-
-class _Marked:
-    __slots__ = ("dim", "tensor")
-
-    def __init__(self, tensor: Tensor, dim: int | None) -> None:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{type(self).__name__} takes a tensor, not a {type(tensor).__name__}. Wrap each "
-                "tensor on its own; other values go whole to every micro-batch as they are."
-            )
-        self.tensor = tensor
-        self.dim = dim
-
-
-class NoChunk(_Marked):
-    """Give every micro-batch the whole of ``tensor``, such as an attention mask."""
-
-    __slots__ = ()
-
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor, None)
-
-    def __repr__(self) -> str:
-        return f"NoChunk({self.tensor!r})"
-
-
-class Chunk(_Marked):
-    """Split ``tensor`` on ``dim`` instead of the pipe's ``batch_dim``."""
-
-    __slots__ = ()
-
-    def __init__(self, tensor: Tensor, dim: int) -> None:
-        super().__init__(tensor, dim)
-        if not isinstance(dim, int):
-            raise TypeError(f"Chunk's dim must be an int, but it is {dim!r}.")
-
-    def __repr__(self) -> str:
-        return f"Chunk({self.tensor!r}, {self.dim})"
 
 
 @dataclass
@@ -66,19 +31,51 @@ class Split:
     pieces: list[Any]
     rows: list[int]
     dims: Dims
+    batch_dim: int = 0
+    has_lists: bool = False
+    """Whether a ``Chunk(list)`` was split."""
+    pre_chunked: bool = False
+    """Whether the caller cut some of it, so that sizes need not follow ``rows``."""
+    joinable: bool = True
+    """False if the caller cut all of it."""
+    caches: list[tuple[Any, list[Any]]] = field(default_factory=list)
+    """Each of the caller's caches, with the micro-batches' copies."""
+    watch: mistakes.KeywordWatch | None = None
 
     def dims_in(self, value: Any, batch_dim: int) -> list[int | None]:
         """Where the batch is in each tensor of ``value``, which is part of a piece."""
         return [self.dims.get(id(t), batch_dim) for t in tree.tensors(value, objects=False)]
 
+    def finish(self) -> None:
+        """After the forwards: bring the caller's caches up to date, and check other keywords."""
+        if self.watch is not None:
+            self.watch.check(self.rows, self.batch_dim)
+        for cache, parts in self.caches:
+            caches.join(parts, self.rows, into=cache)
+
+    def join(
+        self, outputs: Sequence[Any], scalars: Callable[[Sequence[Tensor]], Tensor] | None = None
+    ) -> Any:
+        """Put the outputs together. ``scalars`` does so for floats with no dimensions."""
+        if not self.joinable:
+            return list(outputs)
+        given = {id(parts[0]): cache for cache, parts in self.caches}
+        joiner = Joiner(self.batch_dim, self.rows, self.dims, self.has_lists, given, scalars)
+        return joiner.join(outputs)
+
+
+def join(outputs: Sequence[Any], batch_dim: int, rows: Sequence[int], dims: Dims) -> Any:
+    """As :meth:`Split.join`, for a batch of plain tensors."""
+    return Joiner(batch_dim, rows, dims).join(outputs)
+
 
 def with_dims(value: Any, dims: Sequence[int | None]) -> Any:
     """Wrap the tensors in ``value`` so that a nested pipe splits them on ``dims``."""
-    if not dims:
+    if not dims or isinstance(value, PackedSequence):
         return value
     remaining = iter(dims)
 
-    def mark(tensor: Tensor) -> _Marked:
+    def mark(tensor: Tensor) -> Marker:
         dim = next(remaining)
         return NoChunk(tensor) if dim is None else Chunk(tensor, dim)
 
@@ -86,133 +83,264 @@ def with_dims(value: Any, dims: Sequence[int | None]) -> Any:
 
 
 def split(value: Any, chunks: int, batch_dim: int, *, same_rows: bool = True) -> Split:
-    """Cut the tensors in ``value`` as ``Tensor.chunk`` does; all else goes whole to each piece.
+    """Cut ``value``, usually a call's ``(inputs, keywords, target)``, as ``Tensor.chunk`` does.
 
     Without ``same_rows``, tensors of different lengths pass if they give as many pieces.
     """
-    batched: dict[tuple[int, int], Tensor] = {}
-
-    def find(leaf: Any) -> Any:
-        tensor, dim = _unmark(leaf, batch_dim)
-        if dim is not None:
-            _check_dim(tensor, dim)
-            batched[id(tensor), dim] = tensor
-        return leaf
-
-    tree.map_leaves(find, value, objects=False)
-    cuts = {key: _cut(tensor, chunks, key[1]) for key, tensor in batched.items()}
-    lengths = {batched[key].shape[key[1]] if same_rows else len(cuts[key]) for key in cuts}
-    if len(lengths) > 1:
-        sizes = ", ".join(
-            f"{tensor.shape[dim]} (dimension {dim} of shape {tuple(tensor.shape)})"
-            for (_, dim), tensor in batched.items()
-        )
-        raise ValueError(f"The inputs disagree on the batch size: {sizes}.\n{_HOW_TO_SPLIT}")
-    rows = next(([piece.shape[dim] for piece in cut] for (_, dim), cut in cuts.items()), [1])
-    dims: Dims = {}
-
-    def piece(index: int) -> Any:
-        def pick(leaf: Any) -> Any:
-            tensor, dim = _unmark(leaf, batch_dim)
-            part = tensor if dim is None else cuts[id(tensor), dim][index]
-            if dim != batch_dim and isinstance(part, Tensor):
-                dims[id(part)] = dim
-            return part
-
-        return tree.map_leaves(pick, value, objects=False)
-
-    return Split([piece(index) for index in range(len(rows))], rows, dims)
+    return _Splitter(chunks, batch_dim, same_rows).split(value)
 
 
-def _cut(tensor: Tensor, chunks: int, dim: int) -> Sequence[Tensor]:
-    if chunks == 1:
-        return (tensor,)
-    pieces = tensor.chunk(chunks, dim)
-    # A `.view(...)` that works on the batch must work on a micro-batch.
-    return [piece.contiguous() for piece in pieces] if dim and tensor.is_contiguous() else pieces
+_Key = tuple[int, int | None]
+"""A value's id, and the dimension to cut if it is a tensor."""
+
+_Pick = Callable[[int], Any]
+"""Gives a value's part for a micro-batch. None stands for one that gives the value itself."""
 
 
-def _unmark(leaf: Any, batch_dim: int) -> tuple[Any, int | None]:
-    if isinstance(leaf, _Marked):
-        return leaf.tensor, leaf.dim
-    return leaf, batch_dim if isinstance(leaf, Tensor) and leaf.dim() else None
+class _Splitter:
+    """Walks the value once to find what has rows, cuts all that, and builds each micro-batch."""
 
+    def __init__(self, chunks: int, batch_dim: int, same_rows: bool) -> None:
+        self._chunks = chunks
+        self._same_rows = same_rows
+        self._result = Split([], [], {}, batch_dim)
+        self._found: dict[_Key, tuple[Any, int]] = {}  # With its rows; -1 if it lacks the dim.
+        self._parts: dict[_Key, Sequence[Any]] = {}
+        self._pre_chunked: list[PreChunked] = []
+        self._caches: list[Any] = []
+        self._whole: list[Any] = []
+        self._lists: list[list[Any]] = []
+        self._skipped: set[int] = set()
+        self._optional: list[Any] = []
 
-def _check_dim(tensor: Tensor, dim: int) -> None:
-    if not -tensor.dim() <= dim < tensor.dim():
-        raise ValueError(
-            f"A tensor of shape {tuple(tensor.shape)} has no dimension {dim} to split.\n"
-            f"{_HOW_TO_SPLIT}"
-        )
-
-
-def common_value(values: Sequence[Any]) -> Any:
-    """The one value that all micro-batches returned in a place that holds no tensor."""
-    first = values[0]
-    for value in values:
-        same: Any = value is first or value == first
-        if not (same.all() if hasattr(same, "all") else same):
-            raise ValueError(
-                f"The micro-batches returned different values in one place: {first!r} and "
-                f"{value!r}. Only tensors can be joined.\nReturn a tensor there, or use chunks=1."
+    def split(self, value: Any) -> Split:
+        result = self._result
+        is_call = type(value) is tuple and tuple(map(type, value[:2])) == (tuple, dict)
+        pick = self._visit(value, ())
+        if self._leave_whole_what_disagrees():
+            again = _Splitter(self._chunks, result.batch_dim, self._same_rows)
+            again._skipped = self._skipped
+            return again.split(value)
+        result.rows = self._cut_like_pre_chunked() if self._pre_chunked else self._cut_evenly()
+        count = len(result.rows)
+        for cache in self._caches:
+            parts = self._parts[id(cache), None] = (
+                caches.split(cache, result.rows) if count > 1 else [cache]
             )
-    return first
+            if count > 1:
+                result.caches.append((cache, parts))
+        result.pieces = [pick(index) for index in range(count)] if pick else [value] * count
+        if is_call and count > 1 and value[1]:
+            result.watch = mistakes.KeywordWatch(value[1], [piece[1] for piece in result.pieces])
+        if (self._whole or self._lists) and (count > 1 or (self._chunks > 1 and not self._found)):
+            self._warn_of_mistakes(value if is_call else None)
+        return result
 
+    # Finding what has rows.
 
-def join(
-    outputs: Sequence[Any],
-    batch_dim: int,
-    rows: Sequence[int],
-    dims: Dims,
-    join_others: Callable[[Sequence[Any]], Any] = common_value,
-) -> Any:
-    """Put the micro-batches' outputs together; ``join_others`` does so for all but tensors."""
-    first = outputs[0]
-    if all(isinstance(output, Tensor) for output in outputs):
-        return _join_tensors(outputs, dims.get(id(first), batch_dim), rows)
-    items = [tree.children(output) or {} for output in outputs]
-    if not any(map(tree.tensors, outputs)) and not (isinstance(first, tuple) and items[0]):
-        return join_others(outputs)
-    for output, held in zip(outputs, items, strict=True):
-        if type(output) is not type(first) or held.keys() != items[0].keys():
+    def _visit(self, value: Any, parents: tuple[int, ...]) -> _Pick | None:
+        if isinstance(value, Tensor):
+            return self._tensor(value, self._result.batch_dim) if value.dim() else None
+        if isinstance(value, tree.ATOMS) or id(value) in parents:
+            return None
+        if isinstance(value, Marker):
+            return self._marked(value)
+        if isinstance(value, PackedSequence):
+            return self._picker(value, None, packed.count_rows(value))
+        if caches.is_cache(value):
+            if all(value is not cache for cache in self._caches):
+                self._caches.append(value)
+            return lambda index: self._parts[id(value), None][index]
+        items = None if id(value) in self._skipped else tree.children(value, objects=False)
+        if items is None:
+            self._whole.append(value)
+            return None
+        parents = (*parents, id(value))
+        picks = [(k, pick) for k, item in items.items() if (pick := self._visit(item, parents))]
+        if not picks:
+            if isinstance(value, list | tuple) and value:
+                self._whole.append(value)
+            return None
+        if type(value) is list:
+            self._lists.append(value)
+        elif tree.is_foreign(value):
+            self._optional.append(value)
+
+        def pick_items(index: int) -> Any:
+            chosen, changed = items.copy(), False
+            for key, pick in picks:
+                chosen[key] = part = pick(index)
+                changed = changed or part is not items[key]
+            return tree.rebuild(value, chosen) if changed else value
+
+        return pick_items
+
+    def _marked(self, marker: Marker) -> _Pick:
+        value = marker.tensor
+        if isinstance(marker, PreChunked):
+            self._pre_chunked.append(marker)
+            return lambda index: self._unmarked(value[index])
+        if isinstance(marker, NoChunk):
+            whole = self._unmarked(value)
+            self._set_dims(tree.tensors(whole, objects=False), None)
+            return lambda _: whole
+        if marker.dim is not None and isinstance(value, Tensor):
+            return self._tensor(value, marker.dim)
+        self._result.has_lists = True
+        self._set_dims(tree.tensors(value, objects=False), None)
+        return self._picker(value, None, len(value))
+
+    def _unmarked(self, value: Any) -> Any:
+        """``value`` is not to be split, so the markers in it only say where its batch is."""
+
+        def unwrap(leaf: Any) -> Any:
+            if isinstance(leaf, PreChunked):
+                raise ValueError("PreChunked cannot be inside another marker. Put it outermost.")
+            if not isinstance(leaf, Marker):
+                return leaf
+            self._set_dims(tree.tensors(leaf.tensor, objects=False), leaf.dim)
+            return leaf.tensor
+
+        return tree.map_leaves(unwrap, value, objects=False)
+
+    def _tensor(self, tensor: Tensor, dim: int) -> _Pick:
+        has_dim = -tensor.dim() <= dim < tensor.dim()
+        return self._picker(tensor, dim, tensor.size(dim) if has_dim else -1)
+
+    def _picker(self, value: Any, dim: int | None, rows: int) -> _Pick:
+        key, parts = (id(value), dim), self._parts
+        self._found[key] = value, rows
+        return lambda index: parts[key][index]
+
+    def _set_dims(self, tensors: Iterable[Tensor], dim: int | None) -> None:
+        self._result.dims.update(dict.fromkeys(map(id, tensors), dim))
+
+    def _leave_whole_what_disagrees(self) -> bool:
+        """A read-only mapping or a pytree class may hold settings, and not the batch."""
+        if not self._optional or len({rows for _, rows in self._found.values()}) < 2:
+            return False
+        held = {id(v): set(map(id, tree.tensors(v, objects=False))) for v in self._optional}
+        inside = set().union(*held.values())
+        outside = {rows for (key, _), (_, rows) in self._found.items() if key not in inside}
+        odd = {key for (key, _), (_, rows) in self._found.items() if rows not in outside}
+        disagreeing = {key for key, tensors in held.items() if outside and tensors & odd}
+        self._skipped |= disagreeing
+        return bool(disagreeing)
+
+    # Cutting it.
+
+    def _cut_evenly(self) -> list[int]:
+        totals = [rows for _, rows in self._found.values()]
+        if self._chunks == 1 or not totals:
+            self._cut(lambda _: [0])
+            return [next((rows for rows in totals if rows >= 0), 1)]
+        self._check_dims()
+        sizes = {rows: _chunk_sizes(rows, self._chunks) for rows in totals}
+        if len(sizes if self._same_rows else set(map(len, sizes.values()))) > 1:
+            raise self._disagreement()
+        self._cut(sizes.__getitem__)
+        return sizes[totals[0]]
+
+    def _cut_like_pre_chunked(self) -> list[int]:
+        result = self._result
+        result.pre_chunked, result.joinable = True, bool(self._found)
+        count, *others = counts = sorted(set(map(len, self._pre_chunked)))
+        if others:
             raise ValueError(
-                f"The micro-batches' outputs differ in form: {_form(first)} and {_form(output)}.\n"
-                "Return the same fields for every input, or use chunks=1."
+                f"The PreChunked values have {counts} micro-batches.\nCut them all into as many."
             )
-    joined = {
-        key: join([held[key] for held in items], batch_dim, rows, dims, join_others)
-        for key in items[0]
-    }
-    return tree.rebuild(first, joined)
+        given = [
+            [count_rows(self._unmarked(part), result.batch_dim, result.dims) for part in m.pieces]
+            for m in self._pre_chunked
+        ]
+        totals = [rows for _, rows in self._found.values()]
+        if count == 1 or not totals:
+            self._cut(lambda _: [0])
+            return next(([n or 0 for n in rows] for rows in given if None not in rows), [1] * count)
+        self._check_dims()
+        total = totals[0]
+        if len(set(totals)) > 1:
+            raise self._disagreement()
+        # Parts whose rows add up to the batch's say where it was cut.
+        fitting = {tuple(rows) for rows in given if sum(n or 0 for n in rows) == total}
+        if len(fitting) > 1 or (not fitting and total < count):
+            raise ValueError(
+                f"It is not clear where to cut {total} rows to go with PreChunked values whose "
+                f"parts have {given} rows.\nCut the other values too, and pass them as PreChunked."
+            )
+        sizes = [n or 0 for n in fitting.pop()] if fitting else _chunk_sizes(total, count)
+        if len(sizes) != count:
+            sizes = [total // count + (index < total % count) for index in range(count)]
+        self._cut(lambda _: sizes)
+        return sizes
+
+    def _cut(self, sizes_for: Callable[[int], list[int]]) -> None:
+        for key, (value, rows) in self._found.items():
+            sizes, dim = sizes_for(rows), key[1]
+            self._parts[key] = parts = [value] if len(sizes) == 1 else _cut(value, sizes, dim)
+            if dim not in (None, self._result.batch_dim):
+                self._set_dims(parts, dim)
+
+    def _check_dims(self) -> None:
+        for (_, dim), (value, rows) in self._found.items():
+            if rows < 0:
+                raise ValueError(
+                    f"A tensor of shape {tuple(value.shape)} has no dimension {dim} to split.\n"
+                    f"{_HOW_TO_SPLIT}"
+                )
+
+    def _disagreement(self) -> ValueError:
+        sizes = dict.fromkeys(
+            f"{rows} (a {type(value).__name__})"
+            if dim is None
+            else f"{rows} (dimension {dim} of shape {tuple(value.shape)})"
+            for (_, dim), (value, rows) in self._found.items()
+        )
+        return ValueError(
+            f"The inputs disagree on the batch size: {', '.join(sizes)}.\n{_HOW_TO_SPLIT}"
+        )
+
+    def _warn_of_mistakes(self, call: Any) -> None:
+        result = self._result
+        whole, alone = self._whole, not self._found
+        if call is not None:
+            whole = [value for value in whole if value is not call[0]]
+            alone = result.pieces[0][0] is call[0] and result.pieces[0][1] is call[1]
+        if self._found or not self._pre_chunked:
+            rows = sum(result.rows) if self._found else -1
+            mistakes.warn_if_rows_go_whole(whole, rows, result.batch_dim, alone)
+        for items in self._lists:
+            if {key for key, _ in self._found} == set(map(id, items)) and not result.batch_dim:
+                mistakes.warn_if_images(items)
 
 
-def _form(value: Any) -> str:
-    items = tree.children(value)
-    return type(value).__name__ + ("" if items is None else f" of {list(items)}")
+def count_rows(value: Any, batch_dim: int, dims: Dims) -> int | None:
+    """The rows of a part of a micro-batch, going by its first tensor; None if it has none."""
+    if isinstance(value, PackedSequence):
+        return packed.count_rows(value)
+    for tensor in tree.tensors(value, objects=False):
+        dim = dims.get(id(tensor), batch_dim)
+        if dim is not None and tensor.dim():
+            return tensor.size(dim if -tensor.dim() <= dim < tensor.dim() else 0)
+    return len(value) if isinstance(value, list) else None
 
 
-def _join_tensors(pieces: Sequence[Tensor], dim: int | None, rows: Sequence[int]) -> Tensor:
-    first = pieces[0]
+def _chunk_sizes(rows: int, chunks: int) -> list[int]:
+    """The sizes that ``Tensor.chunk`` gives."""
+    if not rows:
+        return [0] * chunks
+    size = -(-rows // chunks)
+    full, rest = divmod(rows, size)
+    return [size] * full + [rest] * bool(rest)
+
+
+def _cut(value: Any, sizes: list[int], dim: int | None) -> Sequence[Any]:
+    if isinstance(value, PackedSequence):
+        return packed.split(value, sizes)
     if dim is None:
-        return first
-    if first.dim() == 0:
-        return torch.stack(list(pieces))
-    if len(pieces) == 1:
-        return first
-    try:
-        joined = torch.cat(list(pieces), dim)
-    except (IndexError, RuntimeError) as error:
-        shapes = [tuple(piece.shape) for piece in pieces]
-        if len(set(shapes)) == 1 and not isinstance(error, IndexError):
-            raise  # Not the shapes' fault: out of memory, for one.
-        raise ValueError(
-            f"Outputs of shapes {shapes} cannot be joined on dimension {dim}.\n"
-            "Make the last layer return its batch on batch_dim, with the other sizes equal."
-        ) from error
-    if first.shape[dim] != 1 and first.shape[dim] % max(rows[0], 1) and rows[0] in first.shape:
-        warn(
-            f"A micro-batch of {rows[0]} rows gave an output of shape {tuple(first.shape)}, which "
-            f"was joined on dimension {dim}, but its batch seems to be on another. Make the last "
-            "layer return its batch on batch_dim."
-        )
-    return joined
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [value[start:stop] for start, stop in bounds]
+    is_even = len(set(sizes[:-1])) == 1 and 0 < sizes[-1] <= sizes[0]
+    parts = value.split(sizes[0] if is_even else sizes, dim)
+    # A `.view(...)` that works on the batch must work on a micro-batch.
+    return [part.contiguous() for part in parts] if dim and value.is_contiguous() else parts

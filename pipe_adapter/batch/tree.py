@@ -1,18 +1,22 @@
 """Walk the values that pass between layers: tuples, lists, dicts, dataclasses and the like.
 
-torch's own pytree is private, and knows no dataclass that was not registered with it.
+torch's own pytree knows no dataclass that was not registered with it, so it is asked last.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, MutableMapping
-from types import ModuleType
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from types import MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 
-_ATOMS = (Tensor, type(None), int, float, str, torch.Size, ModuleType)
+from pipe_adapter.batch.caches import is_cache
+
+ATOMS = (Tensor, type(None), int, float, str, torch.Size, ModuleType)
 
 
 def children(value: Any, objects: bool = True) -> dict[Any, Any] | None:
@@ -24,21 +28,48 @@ def children(value: Any, objects: bool = True) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if type(value) is dict:
         return value.copy()
-    if isinstance(value, _ATOMS):
+    if isinstance(value, ATOMS):
         return None
+    if isinstance(value, PackedSequence):  # Its batch_sizes must stay on the CPU.
+        return {name: item for name, item in value._asdict().items() if name != "batch_sizes"}
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
-    if isinstance(value, MutableMapping):
+    if isinstance(value, Mapping):
         return dict(value)
     if callable(value):
         return None
-    attributes = getattr(value, "__dict__", {})
+    own = getattr(value, "__dict__", {})
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)} | attributes
-    if objects and tensors(list(attributes.values()), objects=False):
-        return dict(attributes)
+        return {name: getattr(value, name) for name in names if hasattr(value, name)} | own
+    if _is_registered(value):
+        return dict(enumerate(PYTREE_NODES[type(value)].flatten_fn(value)[0]))
+    if objects and tensors(list(own.values()), objects=False):
+        return dict(own)
     return None
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object keeps in its ``__dict__`` and its slots."""
+    slots = [
+        name
+        for cls in type(value).__mro__
+        for name, member in vars(cls).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    ]
+    held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return held | dict(getattr(value, "__dict__", {}))
+
+
+def is_foreign(container: Any) -> bool:
+    """Whether this is a read-only mapping, or a class that only torch's pytree can open."""
+    if isinstance(container, tuple | list | MutableMapping):
+        return False
+    return isinstance(container, Mapping) or not dataclasses.is_dataclass(container)
+
+
+def _is_registered(value: Any) -> bool:
+    return type(value) in PYTREE_NODES and not is_cache(value)
 
 
 def rebuild(like: Any, items: dict[Any, Any]) -> Any:
@@ -47,15 +78,48 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
         return items
     if type(like) is tuple:
         return tuple(items.values())
+    if isinstance(like, PackedSequence):
+        return like._replace(**items)
     if isinstance(like, tuple):
         return getattr(like, "_make", type(like))(items.values())
+    if isinstance(like, Mapping) and not isinstance(like, dict):
+        return _rebuild_mapping(like, items)
+    if not isinstance(like, list | dict) and is_foreign(like) and _is_registered(like):
+        node = PYTREE_NODES[type(like)]
+        return node.unflatten_fn(list(items.values()), node.flatten_fn(like)[1])
     other = copy.copy(like)
     for key, item in items.items():
-        if isinstance(like, list | MutableMapping):
+        if isinstance(like, list | dict):
             other[key] = item
         else:
             object.__setattr__(other, key, item)  # Dataclasses may be frozen.
     return other
+
+
+def _rebuild_mapping(like: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A shallow copy would share the dict that ``like`` wraps, so that is replaced as well."""
+    if isinstance(like, MappingProxyType):
+        return MappingProxyType(items)
+    old = dict(like)
+
+    def replaced(store: Any) -> Any:
+        if isinstance(store, list):
+            return list(map(replaced, store))
+        if not isinstance(store, Mapping) or store is like:
+            return store
+        ours = {key for key in store if key in old and store[key] is old[key]}
+        return rebuild(store, {key: items[key] if key in ours else store[key] for key in store})
+
+    other: Any = copy.copy(like)
+    for name, held in attributes(like).items():
+        is_an_item = name in old and held is old[name]
+        object.__setattr__(other, name, items[name] if is_an_item else replaced(held))
+    if all(other[key] is item for key, item in items.items()):
+        return other
+    try:
+        return type(like)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items  # As torch's default_collate does.
 
 
 def map_leaves(
@@ -79,7 +143,7 @@ def _map(
         return node
     changed = fresh
     for key, item in items.items():
-        if isinstance(item, _ATOMS):  # Most are, and this runs for every task.
+        if isinstance(item, ATOMS):  # Most are, and this runs for every task.
             items[key] = function(item)
         else:
             items[key] = _map(function, item, objects, fresh, (*parents, id(node)))

@@ -81,7 +81,7 @@ def test_several_inputs_and_other_values_go_to_the_first_layer():
 
 def test_with_nothing_to_split_there_is_one_microbatch():
     x = torch.randn(8)
-    assert_close(through(Do(lambda holder: holder.x))(SimpleNamespace(x=x)), x)
+    assert_close(through(Do(lambda holder: holder.x))(NoChunk(SimpleNamespace(x=x))), x)
 
 
 def test_time_major_attention():
@@ -114,8 +114,8 @@ def test_a_mask_as_long_as_the_batch_gets_the_advice_too():
 
 
 def test_bad_marks():
-    with pytest.raises(TypeError, match="takes a tensor"):
-        NoChunk([torch.ones(2)])
+    with pytest.raises(TypeError, match="must be an int"):
+        Chunk(torch.ones(2))
     with pytest.raises(ValueError, match="no dimension 2"):
         through(nn.Identity())(Chunk(torch.ones(4, 4), 2))
 
