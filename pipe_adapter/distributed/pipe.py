@@ -14,6 +14,7 @@ from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.batch.loss import LossFn, LossWeight, shares_and_weight
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.finding import Blocks
+from pipe_adapter.blocks.huggingface.empty import complete_empty_model
 from pipe_adapter.distributed import agreement, clipping, cutting, world
 from pipe_adapter.distributed.calls import Calls
 from pipe_adapter.distributed.layout import Layout, check_devices, identity, stages_per_rank
@@ -82,6 +83,7 @@ class DistributedPipe(nn.Module):
             nonlocal named
             named = None if devices is None else as_list(devices, "devices", "[0, 1]")
             self._names = cutting.counted_names(module, blocks, layered=layered)
+            complete_empty_model(module)
             self.balance = [] if balance is None else parse_balance(balance)
             self.chunks = options.parse_count(chunks, "chunks")
             self.checkpoint = options.parse_checkpoint(checkpoint, self._names)
@@ -190,9 +192,9 @@ class DistributedPipe(nn.Module):
         generate = import_module("pipe_adapter.distributed.generation").generate
         return generate(self._share, *inputs, **kwargs)
 
-    def save_pretrained(self, folder: str | os.PathLike[str], **kwargs: Any) -> None:
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that ``from_pretrained`` loads, or a LoRA adapter. All ranks call it."""
-        import_module("pipe_adapter.state.pretrained").save_pretrained(self, folder, **kwargs)
+        import_module("pipe_adapter.state.pretrained").save_pretrained(self, folder)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradients, and return that norm."""
