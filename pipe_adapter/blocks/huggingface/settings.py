@@ -1,0 +1,33 @@
+"""The keywords and settings that decide what a transformers model's forward keeps and returns."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from pipe_adapter.blocks.huggingface import base_model, is_pretrained
+
+
+def without_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """``kwargs`` for a call that builds no cache, unless the caller asked for one."""
+    base: Any = base_model(model)
+    if not is_pretrained(base) or kwargs.get("use_cache") is not None:
+        return kwargs
+    keywords = _keywords(type(base))
+    caches = "use_cache" in keywords or (
+        "kwargs" in keywords and hasattr(base.config.get_text_config(), "use_cache")
+    )
+    return kwargs | {"use_cache": False} if caches else kwargs
+
+
+def output_settings(model: nn.Module) -> dict[str, Any]:
+    """Those of the configuration, such as ``output_hidden_states``."""
+    base: Any = base_model(model)
+    settings = vars(base.config) if is_pretrained(base) else {}
+    return {name: value for name, value in settings.items() if isinstance(value, bool)}
+
+
+@functools.cache
+def _keywords(cls: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(cls.forward).parameters)
