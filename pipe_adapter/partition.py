@@ -12,7 +12,8 @@ from pipe_adapter.split import options
 from pipe_adapter.split.balance import Balance, cut, parse_balance
 from pipe_adapter.split.devices import Devices, parse_devices, physical
 from pipe_adapter.split.layers import adopt_own_state, splittable_layers
-from pipe_adapter.split.placement import place, record_stage, tensor_slots
+from pipe_adapter.split.placement import place, record_stage
+from pipe_adapter.split.ties import tensor_slots
 from pipe_adapter.stage.skip import skippables_in
 
 

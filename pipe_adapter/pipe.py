@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter.batch import microbatch
-from pipe_adapter.batch.loss import LossFn, LossWeight, loss_shares
-from pipe_adapter.engine.call import Request
+from pipe_adapter.batch.loss import LossFn, LossWeight
+from pipe_adapter.batch.weighing import BatchLoss
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.forward import ForwardRun
 from pipe_adapter.engine.trace import Trace
@@ -21,10 +23,12 @@ from pipe_adapter.split import options
 from pipe_adapter.split.balance import Balance
 from pipe_adapter.split.devices import CPU, Devices, parse_device, physical
 from pipe_adapter.split.layers import Pipeline, adopt_own_state
-from pipe_adapter.split.placement import place
+from pipe_adapter.split.placement import place, without_moves
 from pipe_adapter.stage.partitioning import Partitioning
+from pipe_adapter.stage.runner import Call
 from pipe_adapter.stage.skip import skip_routes
 from pipe_adapter.stage.task import as_one_argument
+from pipe_adapter.stage.thread_state import ThreadState
 
 P = TypeVar("P", bound="Pipe")
 
@@ -47,11 +51,17 @@ class Pipe(Pipeline):
             layer names.
         deferred_batch_norm: Update running statistics once a batch, not once a micro-batch.
         batch_dim: The dimension on which inputs are split and outputs are joined.
+        schedule: The order of ``train_step``: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``,
+            ``"zero_bubble"`` or ``"zero_bubble_v"``.
+        rng: With ``"layer"``, random numbers do not depend on how the model is split.
     """
 
     partitions: Sequence[nn.Module]
     balance: list[int]
     devices: list[torch.device]
+    # The old dialects have no such arguments, and older pickles no such attributes.
+    schedule = "1f1b"
+    rng = "stage"
 
     def __init__(
         self,
@@ -63,6 +73,8 @@ class Pipe(Pipeline):
         checkpoint: options.Checkpoint = "except_last",
         deferred_batch_norm: bool = False,
         batch_dim: int = 0,
+        schedule: str = "1f1b",
+        rng: str = "stage",
     ) -> None:
         super().__init__()
         parts = self._partitioning = Partitioning(module, balance, devices)
@@ -74,6 +86,8 @@ class Pipe(Pipeline):
             deferred_batch_norm=bool(deferred_batch_norm),
             batch_dim=options.parse_batch_dim(batch_dim),
         )
+        schedules.check(schedule, tuple(self.devices))
+        self.schedule, self.rng = schedule, options.parse_rng(rng)
         parts.register_on(self)
         adopt_own_state(module, self)
         options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
@@ -106,8 +120,7 @@ class Pipe(Pipeline):
 
     def _forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = self._split(inputs, kwargs, None)
-        with self._engine.paused():
-            run = ForwardRun(self._engine, self._request(batch))
+        run = ForwardRun(self._engine, self._stages(), self._call(batch))
         with _explaining_masks(batch, kwargs):
             outputs = run.run()
         return self._join(outputs, batch)
@@ -127,11 +140,10 @@ class Pipe(Pipeline):
         torch's own losses, ``reduction``, ``ignore_index`` and class weights are followed.
         """
         options.check_can_train(self)
+        schedules.check(self.schedule, tuple(self.devices))
         batch = self._split(inputs, kwargs, target)
-        targets = [piece for _, _, piece in batch.pieces]
-        shares = loss_shares(loss_fn, loss_weight, targets, batch.rows)
-        with self._engine.paused():
-            run = TrainingRun(self._engine, self._request(batch), loss_fn, shares)
+        loss = BatchLoss(batch, self._engine.checks, loss_fn, loss_weight)
+        run = TrainingRun(self._engine, self._stages(), self._call(batch, loss))
         with _explaining_masks(batch, kwargs):
             return torch_compat.never_compiled(run.run)()
 
@@ -168,22 +180,31 @@ class Pipe(Pipeline):
     def _stages(self) -> Sequence[nn.Module]:
         return self._partitioning.synchronised_with(self)
 
-    def _request(self, batch: microbatch.Split) -> Request:
-        stages = self._stages()
+    def _layer(self, stage: int, slot: str) -> nn.Module:
+        if "_partitioning" in vars(self):
+            self._partitioning.synchronise(self, stage, [slot])
+        holder = self.partitions[stage]
+        return torch_compat.child_slots(torch_compat.wrapped_by(holder) or holder)[slot]
+
+    def _call(self, batch: microbatch.Split, loss: BatchLoss | None = None) -> Call:
         checkpoint: Any = self.checkpoint if self.training else "never"
         if checkpoint not in options.CHECKPOINT_MODES:
             checkpoint = options.positions_to_recompute(
                 checkpoint, self._layer_keys(), self.balance
             )
-        arguments = self._arguments(batch.pieces[0][0])
-        return Request(
-            stages,
+        return Call(
             batch,
             self.batch_dim,
+            len(self.devices),
+            ThreadState.capture(self.devices),
+            self._engine.checks,
             checkpoint,
-            self.deferred_batch_norm,
-            arguments,
-            self._on_side_channel,
+            rng=options.parse_rng(self.rng),
+            arguments=self._arguments(batch.pieces[0][0]),
+            deferred_batch_norm=self.deferred_batch_norm,
+            on_side_channel=self._on_side_channel,
+            loss=loss,
+            schedule=self.schedule,
         )
 
     # As a sequence of layers, like the module that it was made from.
@@ -196,7 +217,17 @@ class Pipe(Pipeline):
             yield from torch_compat.child_slots(torch_compat.wrapped_by(stage) or stage).values()
 
     def __getitem__(self, index: int) -> nn.Module:
-        return list(self)[index]
+        if isinstance(index, slice):
+            return list(self)[index]
+        return self._layer(*self._slots[index])
+
+    @cached_property
+    def _slots(self) -> list[tuple[int, str]]:
+        """Each layer's stage, and its name there."""
+        stages = [torch_compat.wrapped_by(stage) or stage for stage in self.partitions]
+        return [
+            (i, slot) for i, stage in enumerate(stages) for slot in torch_compat.child_slots(stage)
+        ]
 
     def __repr__(self) -> str:
         lines = [
@@ -217,6 +248,20 @@ class Pipe(Pipeline):
         for stage in self.partitions:
             stage.training = mode
         return self
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """Replace a layer. A new one is an error, since it would belong to no stage."""
+        if type(self).forward is Pipe.forward and name not in torch_compat.child_slots(self):
+            raise TypeError(
+                f"A pipe's layers are fixed when it is built, so {name!r} would be saved but never "
+                "run.\nAdd it to the nn.Sequential and build the pipe again, or put the pipe in "
+                f"another: nn.Sequential(pipe, {name})."
+            )
+        super().add_module(name, module)
+
+    def _apply(self: P, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> P:
+        # A module that holds the pipe comes here without going through `to`.
+        return super()._apply(without_moves(fn), *args, **kwargs)
 
     def to(self: P, *args: Any, **kwargs: Any) -> P:
         """Cast to another dtype. A move to another device is a TypeError."""

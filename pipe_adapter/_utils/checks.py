@@ -18,9 +18,11 @@ class DeviceChecks:
     """One pipe's checks. Each waits for its answer the first time, and is read late after that."""
 
     def __init__(self) -> None:
+        self.failed: set[Hashable] = set()
+        """For callers to note the checks after which they no longer assume that they hold."""
         self._seen: set[Hashable] = set()
         self._pending: _Pending = SimpleQueue()
-        weakref.finalize(self, _read, self._pending)  # The last step has no next call.
+        self._last_reading: object = None
 
     def is_prompt(self, key: Hashable, device: torch.device) -> bool:
         """Whether the check ``key`` may wait for ``device`` this time."""
@@ -38,6 +40,8 @@ class DeviceChecks:
             otherwise()
 
     def expect_later(self, holds: Tensor, otherwise: Callable[[], None]) -> None:
+        if self._last_reading is None:  # The last step has no next call.
+            self._last_reading = weakref.finalize(self, _read, self._pending)
         # The answer overwrites pinned memory, so the host can tell without asking the GPU.
         answer = torch.empty((), dtype=torch.int8, device="cpu", pin_memory=True).fill_(_UNDER_WAY)
         answer.copy_(holds.to(torch.int8), non_blocking=True)

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipe_adapter._utils import accelerator
+from pipe_adapter._utils.undo import Undo
+
 M = TypeVar("M", bound=nn.Module)
 
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -53,6 +56,12 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def tables_of(module: nn.Module) -> list[Any]:
+    """Where ``module`` keeps its children, tensors and hooks."""
+    state = vars(module)
+    return [state[name] for name in (*_TABLES, *_HOOKS) if name in state]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -103,7 +112,7 @@ def move_target(*args: Any, **kwargs: Any) -> torch.device | None:
     """The device that ``Module.to(*args, **kwargs)`` would move to, if any."""
     given = args[0] if args else kwargs.get("device")
     if type(given) is int:  # torch would look for a GPU, and fail if there is none.
-        return torch.device("cuda", given)
+        return torch.device(accelerator.kind(), given)
     return torch._C._nn._parse_to(*args, **kwargs)[0]
 
 
@@ -138,6 +147,11 @@ def graph_may_be_reused() -> bool:
     return ask is None or ask()
 
 
+def next_sequence_number() -> int:
+    """The number of this thread's next autograd node. Backward runs higher ones first."""
+    return torch._C._autograd._get_sequence_nr() if TORCH_VERSION >= (2, 3) else 0
+
+
 def arguments_of(operator: Any) -> list[Any]:
     """The declared arguments of an ATen operator, each with ``name`` and ``default_value``."""
     return operator._schema.arguments
@@ -148,6 +162,12 @@ def arguments_of(operator: Any) -> list[Any]:
 
 def is_compiling() -> bool:
     return TORCH_VERSION >= (2, 3) and torch.compiler.is_compiling()
+
+
+def is_in_compiler() -> bool:
+    """Whether this thread is compiling a function, in any of the compiler's phases."""
+    guards = sys.modules.get("torch._guards") if TORCH_VERSION >= (2, 3) else None
+    return guards is not None and guards.CompileContext.try_get() is not None
 
 
 def rpc_is_started() -> bool:
@@ -196,15 +216,50 @@ def using_default_device(device: torch.device) -> Iterator[None]:
         torch._C._pop_torch_function_stack()
 
 
-@contextmanager
-def using_dispatch_mode(mode: TorchDispatchMode) -> Iterator[None]:
+def push_dispatch_mode(undo: Undo, mode: TorchDispatchMode) -> None:
     # `with mode:` also writes process-wide flags, which threads would leave wrong.
-    stack = torch.utils._python_dispatch
-    stack._push_mode(mode)
-    try:
-        yield
-    finally:
-        stack._pop_mode()
+    undo.later(_pop_dispatch_modes, torch._C._len_torch_dispatch_stack())
+    torch.utils._python_dispatch._push_mode(mode)
+
+
+def _pop_dispatch_modes(depth: int) -> None:
+    if torch._C._len_torch_dispatch_stack() > depth:
+        torch.utils._python_dispatch._pop_mode()
+
+
+def keep_backward_in_thread(undo: Undo) -> None:
+    """Make backward run in the thread that asks for it, not in autograd's own for each GPU."""
+    if TORCH_VERSION >= (2, 3):
+        undo.later(torch._C._set_multithreading_enabled, torch._C._is_multithreading_enabled())
+        torch._C._set_multithreading_enabled(False)
+
+
+# Each is a reader and a writer. All but the last change which tensors a forward saves.
+_KERNEL_CHOICES = [
+    (getattr(torch._C, reader), getattr(torch._C, writer))
+    for reader, writer in (
+        *(
+            (f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}")
+            for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+        ),
+        ("_get_sdp_priority_order", "_set_sdp_priority_order"),
+        ("_get_cudnn_enabled", "_set_cudnn_enabled"),
+        ("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
+        ("get_default_dtype", "_set_default_dtype"),
+    )
+    if hasattr(torch._C, reader)
+]
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """What ``sdpa_kernel``, ``cudnn.flags`` and their like have set, for the whole process."""
+    return tuple([read() for read, _ in _KERNEL_CHOICES])
+
+
+def set_kernel_choices(choices: tuple[Any, ...]) -> None:
+    for (read, write), choice in zip(_KERNEL_CHOICES, choices, strict=True):
+        if read() != choice:
+            write(choice)
 
 
 def is_transformed() -> bool:
@@ -212,17 +267,19 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
-def is_observed() -> bool:
-    """Whether something watches this thread's operators, and would miss another thread's."""
-    if is_transformed() or is_profiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    if not all(map(_is_device_mode, _function_modes())):
-        return True
+def observer() -> str:
+    """What watches this thread's operators, and would miss another thread's; empty if nothing."""
+    if is_transformed():
+        return "torch.func or torch.jit.trace"
+    if is_profiling():
+        return "torch.profiler"
+    if torch._C._len_torch_dispatch_stack() or not all(map(_is_device_mode, _function_modes())):
+        return "a dispatch or function mode"
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
-            return False
+            return ""
     except RuntimeError:  # Hooks are active, and there is no other public way to tell.
-        return True
+        return "a saved-tensor hook"
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

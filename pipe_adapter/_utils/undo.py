@@ -91,3 +91,32 @@ def _put(table: MutableMapping[str, Any], key: str, value: Any) -> None:
         table.pop(key, None)
     else:
         table[key] = value
+
+
+class ProcessWide:
+    """A setting of the whole process, which keeps the first holder's value while any holds it."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        self._read, self._write = read, write
+        self._lock = Lock()
+        self._holders: set[object] = set()
+        self._original: Any = _MISSING
+
+    def hold(self, undo: Undo, value: Any) -> None:
+        holder = object()
+        undo.later(undoing, self._leave, holder)
+        undoing(self._join, holder, value)
+
+    def _join(self, undo: Undo, holder: object, value: Any) -> None:
+        undo.hold(self._lock)
+        self._holders.add(holder)
+        if len(self._holders) == 1 and (original := self._read()) != value:
+            self._original = original
+            self._write(value)
+
+    def _leave(self, undo: Undo, holder: object) -> None:
+        undo.hold(self._lock)
+        self._holders.discard(holder)
+        if not self._holders and self._original is not _MISSING:
+            self._write(self._original)
+            self._original = _MISSING

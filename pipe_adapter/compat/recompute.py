@@ -11,9 +11,9 @@ from torch import nn
 from pipe_adapter.batch import tree
 from pipe_adapter.split.devices import CPU
 from pipe_adapter.stage.recompute import recomputed
+from pipe_adapter.stage.survey import traits_of
 from pipe_adapter.stage.task import StageContext, Task, current
 from pipe_adapter.stage.thread_state import ThreadState
-from pipe_adapter.stage.traits import traits_of
 
 
 def checkpoint(function: Callable[..., Any], input: Any) -> Any:
@@ -35,7 +35,23 @@ class _Call(nn.Module):
         self.owner = getattr(function, "__self__", None)
 
     def forward(self, *args: Any) -> Any:
-        return self.function(*args)
+        output = self.function(*args)
+        return tree.map_tensors(lambda t: _Saving.apply(t) if t.requires_grad else t, output)
+
+
+class _Saving(torch.autograd.Function):
+    """Asks for a saved tensor, so that a function that saves none is run again too, as of old."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(torch.empty(0, device="cpu"))
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        ctx.saved_tensors  # noqa: B018
+        return gradient
 
 
 def _checkpoint(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -19,11 +19,11 @@ from pipe_adapter.compat.torch_layers import (
 )
 from pipe_adapter.split.placement import place
 from pipe_adapter.stage.stage import Stage
+from pipe_adapter.stage.survey import BuiltinContainer
 from pipe_adapter.stage.task import as_one_argument, current
-from pipe_adapter.stage.traits import StockContainer
 
 
-class Partition(Stage, PipeSequential, StockContainer):
+class Partition(Stage, PipeSequential, BuiltinContainer):
     """A stage that is a ``PipeSequential`` when someone calls it outside its pipe."""
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:

@@ -172,8 +172,6 @@ def _between_layers(state: ThreadState) -> ThreadState:
 
 
 def _total_loss(run: Run) -> tuple[float, torch.dtype | None]:
-    if not run.losses:
-        return 0.0, None
-    losses = torch.stack(list(run.losses.values()))
-    pairs = zip(run.losses, losses.tolist(), strict=True)
-    return sum(run.request.shares[index] * loss for index, loss in pairs), losses.dtype
+    assert run.loss is not None
+    total = run.loss.total(torch.device("cpu"))
+    return float(total), total.dtype

@@ -10,7 +10,7 @@ from pipe_adapter.blocks.finding import Blocks, parse_blocks
 from pipe_adapter.distributed.replicas import Sharded
 from pipe_adapter.split.balance import cut, parse_balance
 from pipe_adapter.split.layers import splittable_layers
-from pipe_adapter.split.placement import Slot, tensor_slots
+from pipe_adapter.split.ties import Slot, tensor_slots
 from pipe_adapter.stage.skip import skip_routes
 from pipe_adapter.stage.stage import Stage
 

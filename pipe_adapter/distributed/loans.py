@@ -3,8 +3,8 @@
 For the length of a call the layers use a stand-in, which collects this rank's part.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import has_gradient_hooks, parameter_slots, version
+from pipe_adapter._utils.undo import Undo
 from pipe_adapter.distributed.ties import Tie
-from pipe_adapter.engine.mail import countable
-from pipe_adapter.engine.sharing import shared_write_error
-from pipe_adapter.stage.snapshot import rebound, same_values
+from pipe_adapter.engine.microbatch import countable
+from pipe_adapter.split.ties import shared_write_error
+from pipe_adapter.stage.snapshot import equality
 
 Gradients = dict[Tensor, Tensor]
 
@@ -61,13 +62,19 @@ class Loans:
         self._known.discard(id(loan.tensor))
         self._known.add(id(loan.stand_in))
 
-    def in_force(self) -> AbstractContextManager[None]:
-        return rebound(
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        undo = Undo()
+        undo.bind(
             (table, name, self._loans[id(parameter)].stand_in)
             for table in map(parameter_slots, self._layers.modules() if self._loans else ())
             for name, parameter in list(table.items())
             if id(parameter) in self._loans
         )
+        try:
+            yield
+        finally:
+            undo.unwind()
 
     def of(self, tensor: Tensor) -> Tensor:
         """An input, keyword or target on this rank's device, copied there once in a call."""
@@ -86,8 +93,7 @@ class Loans:
         changed = [
             buffer
             for buffer, before in self._buffers.items()
-            if not same_values(buffer, before)
-            or self._ties[buffer].was_swapped(self._layers, before)
+            if not equality(buffer, before) or self._ties[buffer].was_swapped(self._layers, before)
         ]
         with torch.no_grad():
             for buffer in changed:

@@ -173,12 +173,12 @@ class DistributedPipe(nn.Module):
             options.check_can_train(self)
             request = self._request(inputs, kwargs, target)
             targets = [piece for _, _, piece in request.batch.pieces]
-            shares, weight = shares_and_weight(loss_fn, loss_weight, targets, request.batch.rows)
+            _, weight = shares_and_weight(loss_fn, loss_weight, targets, request.batch.rows)
             return dataclasses.replace(
                 request,
                 checkpoint=self._checkpoint(),
                 loss_fn=loss_fn,
-                shares=shares,
+                loss_weight=loss_weight,
                 weight=weight,
             )
 

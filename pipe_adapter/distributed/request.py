@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from pipe_adapter.batch.loss import LossFn
+from pipe_adapter.batch.loss import LossFn, LossWeight
 from pipe_adapter.batch.microbatch import Split
 from pipe_adapter.distributed.agreement import checksum, fingerprint
 from pipe_adapter.distributed.share import Share
@@ -28,8 +28,7 @@ class Request:
     checkpoint: str | Sequence[frozenset[int]] = "never"
     """A mode, or for each stage the positions of the layers to recompute."""
     loss_fn: LossFn | None = None
-    shares: Sequence[float] = ()
-    """What each micro-batch counts for in this replica's loss."""
+    loss_weight: LossWeight | None = None
     weight: float | None = None
     """What the batch counts for beside the other replicas'; None if losses add up."""
 

@@ -17,8 +17,9 @@ from pipe_adapter.distributed.team import Team
 from pipe_adapter.distributed.ties import broadcast, find_ties
 from pipe_adapter.keys.renaming import some
 from pipe_adapter.split.devices import physical
-from pipe_adapter.split.placement import place, tensor_slots
-from pipe_adapter.stage.channels import Watch, find_channels
+from pipe_adapter.split.placement import place
+from pipe_adapter.split.ties import tensor_slots
+from pipe_adapter.stage.shared_objects import SharedObjectCheck, find_shared_objects
 
 
 class Share:
@@ -46,13 +47,17 @@ class Share:
         names = (list(dict.fromkeys(slot.path for slot in slots)) for _, slots in staged.tensors)
         self.aliases = [paths for paths in names if len(paths) > 1]
         self._dropped: set[str] = set()
-        self._channels = {}
+        self._shared_objects = []
         if staged.replayed:
             self._drop_others(staged, shapes)
             self.layers = twin(staged.model, nn.Module)
         else:
-            found = find_channels([list(stage.modules()) for stage in staged.stages])
-            self._channels = {index: found[index] for index in found.keys() & self.stages.keys()}
+            found = find_shared_objects([list(stage.modules()) for stage in staged.stages])
+            self._shared_objects = [
+                # All ranks number them alike, but each keeps only those that it holds.
+                shared if self.stages.keys() & shared.stages else shared._replace(holder=None)
+                for shared in found
+            ]
             named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
             self.layers = nn.Sequential(OrderedDict(named))
 
@@ -139,8 +144,10 @@ class Share:
             if (gradient := tie.held_by(self.layers).grad) is not None:
                 broadcast(gradient, tie.ranks[0], tie.group)
 
-    def watch(self) -> Watch:
-        return Watch(self._channels, lambda stage, holder: holder if stage in self.stages else None)
+    def shared_object_check(self) -> SharedObjectCheck:
+        return SharedObjectCheck(
+            self._shared_objects, lambda stage, holder: holder if stage in self.stages else None
+        )
 
     def holds(self, key: str) -> bool:
         """Whether a key of the plain model is this rank's."""

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import is_persistent
 from pipe_adapter.distributed.team import Team
-from pipe_adapter.split.placement import Slot
-from pipe_adapter.stage.snapshot import same_values
+from pipe_adapter.split.ties import Slot
+from pipe_adapter.stage.snapshot import equality
 
 
 class Tie(NamedTuple):
@@ -29,7 +29,7 @@ class Tie(NamedTuple):
         """Whether a buffer has other values now. A cache, which is not saved, may be swapped."""
         path, _, name = self.local_names[0].rpartition(".")
         saved = is_persistent(layers.get_submodule(path), name)
-        return saved and not same_values(self.held_by(layers), before)
+        return saved and not equality(self.held_by(layers), before)
 
 
 def find_ties(tensors: Sequence[tuple[Tensor, Sequence[Slot]]], team: Team) -> list[Tie]:

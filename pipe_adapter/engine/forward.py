@@ -1,94 +1,89 @@
 """``pipe(x)``: every forward, as one ordinary autograd graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch import tree
-from pipe_adapter.engine.call import Call, Request
 from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.mail import VALUE, Letter
+from pipe_adapter.engine.lookahead import Lookahead
+from pipe_adapter.engine.microbatch import CALLER, StageInputs
 from pipe_adapter.engine.run import Run
+from pipe_adapter.engine.transfer import Receive, Transfer
+from pipe_adapter.engine.workers import Steps
 from pipe_adapter.schedules import forward_only
+from pipe_adapter.stage.graph import nodes_behind
+from pipe_adapter.stage.recompute import recompute_now
+from pipe_adapter.stage.runner import Call
 from pipe_adapter.stage.task import Task
 
 
 class ForwardRun(Run):
-    def __init__(self, engine: Engine, request: Request) -> None:
-        super().__init__(engine, request, Call(engine, request))
-        self._outputs: list[Any] = [None] * len(self.pieces)
+    def __init__(self, engine: Engine, stages: Sequence[nn.Module], call: Call) -> None:
+        super().__init__(engine, stages, call)
+        self._outputs: list[Any] = [None] * len(self.microbatches)
         self._one_home = len(set(self.homes)) == 1
-        self._inputs_are_ready = not self.copies_inputs and all(
-            tensor.device == self.homes[0] for tensor in tree.tensors(self.pieces[0][0])
-        )
-        self._branches: dict[tuple[int, int], Tensor] = {}
-        if self.call.state.grad and not torch_compat.is_transformed():
-            self._branch_shared_tensors()
+        self._lookahead = None if call.alone else Lookahead(engine)
 
     def run(self) -> list[Any]:
         """Each micro-batch's output."""
-        self.execute(forward_only(self.last + 1, len(self.pieces)))
+        schedule = forward_only(len(self.runners), len(self.microbatches))
+        self.execute(schedule, Steps(lambda action: self.forward(action.stage, action.microbatch)))
         return self._outputs
-
-    def taker(self, stage: int, microbatch: int) -> Callable[[Tensor, int], Tensor] | None:
-        as_it_is = self._one_home if stage else self._inputs_are_ready
-        return None if as_it_is else partial(self._take, stage, microbatch)
-
-    def _take(self, stage: int, microbatch: int, tensor: Tensor, sender: int) -> Tensor:
-        taken = self.moved(tensor, sender, stage, microbatch)
-        return taken if microbatch else self.inherit_dim(tensor, taken)
-
-    def dispatched(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> Letter:
-        def depart(tensor: Tensor) -> Tensor:
-            sent = self.engine.transport.send(tensor, self.homes[receiver])
-            if VALUE not in letter and sent is not tensor:
-                self.mail[microbatch].guard(sent)
-            return sent if microbatch else self.inherit_dim(tensor, sent)
-
-        return tree.map_tensors(depart, letter)
-
-    def stand_in(self, tensor: Tensor, stage: int) -> Tensor:
-        branch = self._branches.get((id(tensor), stage), tensor)
-        return self.engine.transport.receive(branch, self.homes[stage])
 
     def computed(self, task: Task, output: Any) -> None:
         if self.engine.trace is not None:
             self.engine.trace.follow_backward(task, (output, task.skips))
+        if self._lookahead is not None and task.recomputation is not None:
+            self._lookahead.add(task)
+        if task.stage.index == len(self.runners) - 1:
+            self._outputs[task.index] = output
 
-    def finish(self, task: Task, output: Any) -> None:
-        self._outputs[task.index] = output
+    def send(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
+        if task is not None and self._one_home:
+            return
+        sender = CALLER if task is None else task.stage.index
+        # Queued in front of the wait for the gradient, recomputation fills that idle time.
+        recompute = task and task.recomputation and partial(recompute_now, task.recomputation)
+        skips: list[Transfer] = []
+        for receiver, tensor in self.leaving(sent, microbatch):
+            is_skip = receiver > sender + 1
+            transfer = self.engine.transport.send(
+                tensor, self.homes[receiver], recompute, () if is_skip else skips
+            )
+            self.states[microbatch].transfers[sender, receiver, id(tensor)] = transfer
+            if is_skip and _can_wait_for(tensor, sent[sender + 1]):
+                skips.append(transfer)
 
-    def _branch_shared_tensors(self) -> None:
-        users: dict[int, tuple[Tensor, set[int]]] = {}
-        for stage, plan in enumerate(self.call.stages):
-            shared = [loan.tensor for loan in plan.loans]
-            if plan.keywords:
-                given = [kwargs[name] for _, kwargs, _ in self.pieces for name in plan.keywords]
-                shared += tree.tensors(given, objects=False)
-            for tensor in shared:
-                users.setdefault(id(tensor), (tensor, set()))[1].add(stage)
-        for key, (tensor, stages) in users.items():
-            if tensor.requires_grad and len({self.engine.devices[s] for s in stages}) > 1:
-                branches = _Branch.apply(tensor, len(stages))
-                self._branches.update(
-                    zip([(key, s) for s in sorted(stages)], branches, strict=True)
-                )
+    def receiver(self, stage: int, microbatch: int) -> Callable[[int, Tensor], Tensor] | None:
+        as_it_is = not self.states[microbatch].transfers and (stage or not self.copies_inputs)
+        return None if as_it_is else partial(self._receive, stage, microbatch)
+
+    def _receive(self, stage: int, microbatch: int, sender: int, tensor: Tensor) -> Tensor:
+        copy = self.arrived(sender, stage, microbatch, tensor)
+        if copy is None:
+            copy = tensor.clone() if sender == CALLER and self.copies_inputs else tensor
+        return copy if microbatch else self.call.inherit_dim(tensor, copy)
+
+    def share(self, tensor: Tensor, stages: list[int]) -> list[Transfer]:
+        transport, homes = self.engine.transport, [self.homes[stage] for stage in stages]
+        if len({self.engine.devices[stage] for stage in stages}) > 1:
+            return transport.broadcast(tensor, homes)
+        return [transport.send(tensor, homes[0])] * len(stages)
 
 
-class _Branch(torch.autograd.Function):
-    """One alias for each stage. Autograd alone would add their gradients in order of arrival."""
+def _can_wait_for(skip: Tensor, onward: StageInputs) -> bool:
+    """Whether backward may take up a skip's gradient only after that of the stage's output.
 
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, count: int) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for _ in range(count))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        # Dense ones first: a dense tensor cannot be added to a sparse one.
-        found = sorted((g for g in gradients if g is not None), key=lambda g: g.is_sparse)
-        return sum(found[1:], found[0]) if found else None, None
+    It arrives long before, and the stream would wait for it in front of other micro-batches' work.
+    But that order is an edge in the graph, along which backward gets to the skip even if nothing
+    used it. torch's own nodes then do nothing, while a custom function would make up zeros.
+    """
+    if not skip.requires_grad:
+        return False
+    anyway = nodes_behind(tree.tensors(onward), last=Receive)
+    own = nodes_behind([skip], stop=anyway)
+    return not any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in own)

@@ -1,222 +1,214 @@
-"""Take each micro-batch through each stage: what ``forward`` and ``train_step`` have in common."""
+"""Take each micro-batch through each stage: what ``pipe(x)`` and ``train_step`` have in common."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pipe_adapter._utils import torch_compat
-from pipe_adapter._utils.errors import warn
 from pipe_adapter._utils.torch_compat import version
 from pipe_adapter.batch import tree
-from pipe_adapter.engine.call import Call, Request, StagePlan
 from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.mail import CALLER, VALUE, Letter, Mail, countable
-from pipe_adapter.engine.sharing import shared_write_error
-from pipe_adapter.schedules import Action, Schedule
-from pipe_adapter.split.devices import physical
-from pipe_adapter.stage.randomness import Stream
-from pipe_adapter.stage.recompute import recomputed
-from pipe_adapter.stage.snapshot import rebound
-from pipe_adapter.stage.task import Task, run_as
+from pipe_adapter.engine.microbatch import CALLER, VALUE, MicrobatchState, StageInputs, countable
+from pipe_adapter.engine.survey import SharedBuffers
+from pipe_adapter.engine.transfer import Transfer
+from pipe_adapter.engine.workers import Steps
+from pipe_adapter.schedules import Schedule
+from pipe_adapter.split.ties import Slot, shared_write_error
+from pipe_adapter.stage import keywords
+from pipe_adapter.stage.batchnorm import DeferredStatistics
+from pipe_adapter.stage.runner import Call, StageRunner
+from pipe_adapter.stage.shared_objects import SharedObjectCheck
+from pipe_adapter.stage.skip import skip_routes
+from pipe_adapter.stage.task import Task
 
 
 class Run:
-    """One call's forwards. Subclasses decide how autograd gets across a cut."""
+    """One call's forwards. Subclasses decide how autograd gets from one stage to another."""
 
-    def __init__(self, engine: Engine, request: Request, call: Call) -> None:
-        self.engine = engine
-        self.call = call
-        self.pieces = request.batch.pieces
-        self.dims = request.batch.dims
-        self.homes = list(map(physical, engine.devices))
-        self.mail = [Mail(inputs) for inputs, _, _ in self.pieces]
-        self.last = len(call.stages) - 1
-        self.has_streams = any(map(engine.transport.streams.handles, engine.locks))
-        # Micro-batches are views of one tensor, so autograd counts a write to one against all.
-        self.copies_inputs = len(self.pieces) > 1 and any(
-            plan.context.traits.may_write_input for plan in call.stages
+    def __init__(self, engine: Engine, stages: Sequence[nn.Module], call: Call) -> None:
+        self.engine, self.call, self.homes = engine, call, engine.homes
+        self.microbatches = call.batch.pieces
+        self.states = [MicrobatchState() for _ in self.microbatches]
+        survey = self.survey = engine.survey(stages)
+        engine.choose_threads(call, survey.traits)
+        several = len(self.microbatches) > 1
+        if (several or any(survey.replicas)) and survey.shared_objects:
+            call.shared_objects = SharedObjectCheck(survey.shared_objects, survey.seen_by)
+        self._buffers = SharedBuffers(
+            survey.shared_buffers if several or len(engine.locks) > 1 else ()
         )
-        self._on_side_channel = request.on_side_channel
-        self._borrowed: dict[tuple[int, object], Tensor] = {}
-        self._lent: list[tuple[str, Tensor, int]] = []
-        self._marked: list[Tensor] = []
+        # Micro-batches are views of one tensor, so autograd counts a write to one against all.
+        self.copies_inputs = several and any(t.may_write_input for t in survey.traits)
 
-    def taker(self, stage: int, microbatch: int) -> Callable[[Tensor, int], Tensor] | None:
+        self.runners = [
+            StageRunner(
+                call, index, stages[index], device, survey.traits[index], engine.locks[device]
+            )
+            for index, device in enumerate(engine.devices)
+        ]
+        taken = {name for runner in self.runners for name in runner.keywords}
+        keywords.check_all_taken(self.microbatches[0][1], taken)
+        self._batch_norms: list[DeferredStatistics] = []
+        for runner, modules, replicas in zip(
+            self.runners, survey.modules, survey.replicas, strict=True
+        ):
+            runner.bindings += replicas
+            if call.deferred_batch_norm:
+                found = engine.paused(partial(DeferredStatistics.for_each_in, modules))
+                runner.bindings += [statistics.binding for statistics in found]
+                self._batch_norms += found
+        routes = skip_routes(stages) if survey.has_skips else ()
+        self._poppers: dict[Hashable, int] = {key: receiver for key, _, receiver in routes}
+
+        self._lent: list[list[tuple[Slot, Tensor]]] = [[] for _ in stages]
+        self._shared: dict[tuple[int, int], Transfer] = {}
+        self._borrowed: dict[tuple[int, int], Tensor] = {}
+        self._watched: list[tuple[str, Tensor, int]] = []
+
+    # How autograd gets across.
+
+    def lent_tensors(self) -> Sequence[tuple[Tensor, list[Slot]]]:
+        """The parameters and buffers in whose place each stage uses a copy or an alias."""
+        return self.survey.tied
+
+    def send(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
+        """Start the transfers for what a task, or else the caller, has for each receiver."""
+        raise NotImplementedError
+
+    def receiver(self, stage: int, microbatch: int) -> Callable[[int, Tensor], Tensor] | None:
         """What turns a sender's tensor into the stage's own; None if it can be used as it is."""
         raise NotImplementedError
 
-    def stand_in(self, tensor: Tensor, stage: int) -> Tensor:
-        """The stage's copy of a tensor that needs a gradient and that other stages use too."""
+    def share(self, tensor: Tensor, stages: list[int]) -> list[Transfer]:
+        """Start sending a tensor that needs a gradient to each of the stages that use it."""
         raise NotImplementedError
 
-    def finish(self, task: Task, output: Any) -> None:
-        """Deal with the last stage's output."""
-        raise NotImplementedError
-
-    def dispatched(self, letter: Letter, stage: int, receiver: int, microbatch: int) -> Letter:
-        """The sender's share of the work on a letter that may go from one GPU to another."""
-        return letter
-
-    def perform(self, action: Action) -> None:
-        self.forward(action.stage, action.microbatch)
-
-    def execute(self, actions: Schedule) -> None:
-        engine, call = self.engine, self.call
-        perform = self.perform
-        if self.has_streams:
-            perform = partial(self._on_device, perform)
-        if engine.trace is not None:
-            perform = partial(engine.trace.timed, perform)
-        if torch_compat.is_profiling():
-            perform = partial(_named_for_profiler, perform)
-
-        if not call.on_workers:
-            for action in actions:
-                perform(action)
-        elif call.streams:
-            engine.run_on_workers(actions, perform, call.state)
-        else:
-            before = torch.get_rng_state()
-            engine.run_on_workers(actions, perform, call.state)
-            self._note_cpu_draws(before)
-        engine.transport.settle()
-        with engine.paused():
-            for statistics in call.batch_norms:
-                statistics.commit()
-            if len(self.pieces) > 1 or engine.has_several_workers:
-                call.sharing.check_buffers()
-        if fault := call.watch.fault(len(self.pieces)):
-            self._on_side_channel(fault)
-        for name, tensor, seen in self._lent:
-            if version(tensor) != seen:
-                raise shared_write_error(f"the {name} of shape {tuple(tensor.shape)}")
-
-    def forward(self, stage: int, microbatch: int) -> None:
-        plan, mail = self.call.stages[stage], self.mail[microbatch]
-        context = plan.context
-        skips = mail.collect(stage, self.taker(stage, microbatch))
-        value = skips.pop(VALUE)
-        args = context.arguments(value) if stage else value
-        if microbatch == 0:
-            self._bind_loans(plan)
-        task = Task(context, microbatch, skips)
-
-        with context.lock:
-            if plan.bindings or plan.own_random_stream or microbatch == 0:
-                watch = self.call.watch.around(task)
-                with watch, rebound(plan.bindings), self._random_stream(plan, microbatch):
-                    output = self._compute(plan, task, args)
-            else:
-                output = self._compute(plan, task, args)
-        mail.check_writes(stage)
-
-        if stage == self.last:
-            mail.close()
-            return
-        letters: dict[int, Letter] = {stage + 1: {VALUE: output}}
-        for key, stashed in skips.items():
-            letters.setdefault(plan.pops[key], {})[key] = stashed
-        for receiver, letter in letters.items():
-            if self.has_streams:
-                letter = self.dispatched(letter, stage, receiver, microbatch)
-            mail.post(stage, receiver, letter)
-
-    def _random_stream(self, plan: StagePlan, microbatch: int) -> AbstractContextManager[None]:
-        if not plan.own_random_stream:
-            return nullcontext()
-        key = microbatch * (self.last + 1) + plan.context.index
-        return Stream(self.call.seed, key, stock=plan.context.traits.stock).active()
-
-    def _compute(self, plan: StagePlan, task: Task, args: tuple[Any, ...]) -> Any:
-        stage = task.stage.index
-        kwargs, watched = self._keywords(plan, task.index) if plan.keywords else ({}, [])
-        trace = self.engine.trace
-        if trace is not None:
-            trace.note_inputs((args, kwargs, task.skips, [value for *_, value in plan.bindings]))
-        if task.index < plan.recomputed_microbatches:
-            output = recomputed(task, plan.module, args, kwargs)
-        else:
-            # A stock stage has no hooks, so going through `__call__` would only take time.
-            function = plan.module.forward if task.stage.traits.stock else plan.module
-            output = run_as(task, function, args, kwargs)
-        for name, tensor, seen in watched:
-            if version(tensor) != seen:
-                raise RuntimeError(
-                    f"Stage {stage} writes in place to the keyword {name!r}, which other stages "
-                    "and micro-batches would not see as in the plain model.\n"
-                    "Clone it in that layer, or pass it along with the layers' outputs."
-                )
-        self.computed(task, output)
-        if stage == self.last:
-            self.finish(task, output)
-        return output
+    def stand_in(self, tensor: Tensor, received: Tensor, stage: int) -> Tensor:
+        """What the stage uses for a tensor that :meth:`share` sent."""
+        return received
 
     def computed(self, task: Task, output: Any) -> None:
-        """Look at any stage's output."""
+        """Look at a stage's output."""
 
-    def _keywords(
-        self, plan: StagePlan, microbatch: int
-    ) -> tuple[dict[str, Any], list[tuple[str, Tensor, int]]]:
-        borrow = partial(self.borrow, stage=plan.context.index)
-        given = self.pieces[microbatch][1]
-        kwargs = {k: tree.map_tensors(borrow, given[k], objects=False) for k in plan.keywords}
-        found = [(k, t) for k, value in kwargs.items() for t in tree.tensors(value, objects=False)]
-        return kwargs, [(name, tensor, version(tensor)) for name, tensor in found]
+    # The call.
 
-    def _bind_loans(self, plan: StagePlan) -> None:
-        for table, name, tensor in plan.loans:
-            borrowed = self.borrow(tensor, plan.context.index)
-            plan.bindings.append((table, name, borrowed))
-            self._lent.append((name, borrowed, version(borrowed)))
+    def execute(self, schedule: Schedule, steps: Steps) -> None:
+        # All that the caller has goes out first, or it would queue behind the first stage's work.
+        self._send_shared()
+        for microbatch, (inputs, _, _) in enumerate(self.microbatches):
+            self._post(None, {0: {VALUE: inputs}}, microbatch)
+        self.engine.run(self.call, schedule, steps)
+        if self._batch_norms or self.survey.shared_buffers:
+            self.engine.paused(self._update_buffers)
+        check = self.call.shared_objects
+        if check is not None and (fault := check.fault(len(self.microbatches))):
+            self.call.on_side_channel(fault)
+        for name, tensor, seen in self._watched:
+            if version(tensor) != seen:
+                raise shared_write_error(f"the {name} of shape {tuple(tensor.shape)}")
+        self.engine.checks.poll()
 
-    def borrow(self, tensor: Tensor, stage: int) -> Tensor:
-        """A keyword, target or tied weight on the stage's device, copied there once in a call."""
-        tracked = tensor.requires_grad and self.call.state.grad
-        key = (id(tensor), stage if tracked else self.engine.devices[stage])
-        if key not in self._borrowed:
-            if tracked:
-                copy = self.stand_in(tensor, stage)
-            else:
-                copy = countable(self.engine.transport.receive(tensor, self.homes[stage]))
-            self._borrowed[key] = self.inherit_dim(tensor, copy)
-        return self._borrowed[key]
+    def _update_buffers(self) -> None:
+        for statistics in self._batch_norms:
+            statistics.commit()
+        self._buffers.check(self.engine.checks)
 
-    def moved(self, tensor: Tensor, sender: int, stage: int, microbatch: int) -> Tensor:
-        """``tensor`` on the stage's device, and safe for its layers to write to."""
-        ready = self.mail[microbatch].ready.get(tensor.device) if self.has_streams else None
-        taken = self.engine.transport.receive(tensor, self.homes[stage], ready)
-        if taken is tensor and sender == CALLER and self.copies_inputs:
-            return tensor.clone()
-        return taken
+    # One task.
 
-    def inherit_dim(self, tensor: Tensor, copy: Tensor) -> Tensor:
-        """Remember that ``copy`` is a NoChunk or Chunk input, in case it comes out at the end."""
-        if id(tensor) in self.dims and copy is not tensor:
-            self.dims[id(copy)] = self.dims[id(tensor)]
-            self._marked.append(copy)  # An id is unique only while its object lives.
-        return copy
+    def forward(self, stage: int, microbatch: int) -> None:
+        runner, state = self.runners[stage], self.states[microbatch]
+        skips = state.collect(stage, self.receiver(stage, microbatch))
+        value = skips.pop(VALUE)
+        if microbatch == 0:
+            self._bind_lent(stage)
+        _, given, target = self.microbatches[microbatch]
+        kwargs = {name: self._borrow_all(given[name], stage) for name in runner.keywords}
+        target = self._borrow_all(target, stage) if runner.is_last else None
+        if (trace := self.engine.trace) is not None:
+            trace.note_inputs((value, kwargs, skips, [bound for *_, bound in runner.bindings]))
 
-    def _on_device(self, perform: Callable[[Action], None], action: Action) -> None:
-        device = self.homes[action.stage]
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            perform(action)
-        self.mail[action.microbatch].ready[device] = self.engine.transport.mark(device)
+        task = Task(runner.context, microbatch, skips)
+        output = runner.forward(task, value, kwargs, target)
+        self.computed(task, output)
+        state.guard.check(stage)
 
-    def _note_cpu_draws(self, before: Tensor) -> None:
-        stock = all(plan.context.traits.stock for plan in self.call.stages)
-        if not stock and not torch.equal(before, torch.get_rng_state()):
-            self.engine.gpu_stages_draw_on_cpu = True
-            warn(
-                "A layer on a GPU drew random numbers on the CPU, so this call cannot be repeated "
-                "from its seed. Later calls can, at some cost in speed. To avoid both, draw with "
-                "device=x.device."
+        if runner.is_last:
+            self.states[microbatch] = MicrobatchState()  # Let go of the guarded tensors.
+            return
+        sent: dict[int, StageInputs] = {stage + 1: {VALUE: output}}
+        for key, stashed in skips.items():
+            sent.setdefault(self._poppers[key], {})[key] = stashed
+        self._post(task, sent, microbatch)
+
+    def _post(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
+        self.send(task, sent, microbatch)
+        for receiver, inputs in sent.items():
+            self.states[microbatch].post(
+                CALLER if task is None else task.stage.index, receiver, inputs
             )
 
+    def leaving(
+        self, sent: dict[int, StageInputs], microbatch: int
+    ) -> Iterator[tuple[int, Tensor]]:
+        """The tensors in ``sent`` that change device, with their receivers, farthest first."""
+        for receiver in sorted(sent, reverse=True):
+            for tensor in tree.tensors(sent[receiver]):
+                if tensor.device != self.homes[receiver]:
+                    if VALUE not in sent[receiver]:  # It is copied before the next stage runs.
+                        self.states[microbatch].guard.add(tensor)
+                    yield receiver, tensor
 
-def _named_for_profiler(perform: Callable[[Action], None], action: Action) -> None:
-    with torch.profiler.record_function(f"pipe {action}"):
-        perform(action)
+    def arrived(self, sender: int, stage: int, microbatch: int, tensor: Tensor) -> Tensor | None:
+        """The stage's copy of ``tensor``; None if the stage can use the original's memory."""
+        transfer = self.states[microbatch].transfers.pop((sender, stage, id(tensor)), None)
+        return transfer and transfer.receive()
+
+    # What all of a stage's tasks use: tied weights, keywords and the target.
+
+    def _send_shared(self) -> None:
+        users: dict[int, tuple[Tensor, dict[int, None]]] = {}
+        for tensor, slots in self.lent_tensors():
+            for slot in slots:
+                self._lent[slot.stage].append((slot, tensor))
+        for stage, runner in enumerate(self.runners):
+            given = [kwargs[name] for _, kwargs, _ in self.microbatches for name in runner.keywords]
+            given += [tensor for _, tensor in self._lent[stage]]
+            if runner.is_last and self.call.loss is not None:
+                given += [target for _, _, target in self.microbatches]
+            for tensor in tree.tensors(given, objects=False) if given else ():
+                users.setdefault(id(tensor), (tensor, {}))[1][stage] = None
+        devices = self.engine.devices
+        for key, (tensor, stages) in users.items():
+            if self._is_tracked(tensor):
+                transfers = self.share(tensor, list(stages))
+            else:  # One copy serves all of a worker's stages.
+                homes = {devices[stage]: self.homes[stage] for stage in stages}
+                copies = {d: self.engine.transport.send(tensor, home) for d, home in homes.items()}
+                transfers = [copies[devices[stage]] for stage in stages]
+            self._shared.update(zip([(key, stage) for stage in stages], transfers, strict=True))
+
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad and self.call.state.grad
+
+    def _bind_lent(self, stage: int) -> None:
+        for slot, tensor in self._lent[stage]:
+            borrowed = self._borrow(stage, tensor)
+            self.runners[stage].bindings.append((slot.table, slot.name, borrowed))
+            self._watched.append((slot.name, borrowed, version(borrowed)))
+
+    def _borrow_all(self, value: Any, stage: int) -> Any:
+        return tree.map_tensors(partial(self._borrow, stage), value, objects=False)
+
+    def _borrow(self, stage: int, tensor: Tensor) -> Tensor:
+        key = id(tensor), stage
+        if key not in self._borrowed:
+            # A layer may have put a tensor of its own in a keyword's list or dict.
+            if (transfer := self._shared.pop(key, None)) is None:
+                return tensor.to(self.homes[stage])
+            copy = transfer.receive()
+            copy = (
+                self.stand_in(tensor, copy, stage) if self._is_tracked(tensor) else countable(copy)
+            )
+            self._borrowed[key] = self.call.inherit_dim(tensor, copy)
+        return self._borrowed[key]

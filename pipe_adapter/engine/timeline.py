@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-_COLOURS = {"forward": "#3b7dd8", "backward": "#e08a2e"}
+_COLOURS = {"forward": "#3b7dd8", "backward": "#e08a2e", "weights": "#4a9d5b"}
 _LEFT, _WIDTH, _ROW = 130, 760, 30
 
 
@@ -56,7 +56,8 @@ def svg(spans: Sequence[Span], labels: Sequence[str]) -> str:
         parts.append(_box(x, y, length, _ROW - 4, span.kind, title))
         if length > 8 * len(str(span.microbatch)):
             parts.append(_text(x + length / 2, y + 17, str(span.microbatch), "middle", "white"))
-    for position, kind in enumerate(_COLOURS):
+    kinds = {span.kind for span in spans}
+    for position, kind in enumerate(filter(kinds.__contains__, _COLOURS)):
         x = _LEFT + 90 * position
         parts += [_box(x, bottom + 6, 12, 12, kind, kind), _text(x + 17, bottom + 16, kind)]
     parts.append(_text(_LEFT + _WIDTH, bottom + 16, f"{total * 1e3:.0f} ms", "end"))

@@ -3,18 +3,20 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.files import replacing
 from pipe_adapter.batch import tree
-from pipe_adapter.engine.graph import nodes_behind
 from pipe_adapter.engine.timeline import Span, chrome_trace, svg
+from pipe_adapter.engine.workers import Steps
 from pipe_adapter.schedules import Action
+from pipe_adapter.stage.graph import nodes_behind
 from pipe_adapter.stage.task import Task
 
 
@@ -26,6 +28,8 @@ class Trace:
         self._spans: list[Span] = []
         self._thread = threading.local()
         self._open = True
+        self.obstacle = ""
+        """Why the latest call's stages took turns, if they could have overlapped."""
 
     @property
     def spans(self) -> list[Span]:
@@ -50,7 +54,10 @@ class Trace:
             f"{label}: busy {seconds / total:.0%} ({seconds * 1e3:.1f} ms)"
             for label, seconds in zip(self._labels(), busy, strict=True)
         ]
-        return "\n".join([*lines, f"bottleneck: stage {busy.index(max(busy))}"])
+        lines.append(f"bottleneck: stage {busy.index(max(busy))}")
+        if self.obstacle:
+            lines.append(f"The stages took turns, because {self.obstacle}.")
+        return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace for Perfetto (``.json``) or a picture (``.svg``)."""
@@ -69,8 +76,8 @@ class Trace:
 
     def _now(self, stage: int) -> float:
         device = self._devices[stage]
-        if device.type == "cuda":  # Kernels run later than they are launched.
-            torch.cuda.current_stream(device).synchronize()
+        if accelerator.has_streams(device):  # Kernels run later than they are launched.
+            accelerator.current_stream(device).synchronize()
         return perf_counter()
 
     # The engine's side.
@@ -78,13 +85,25 @@ class Trace:
     def close(self) -> None:
         self._open = False
 
-    def timed(self, perform: Callable[[Action], None], action: Action) -> None:
-        start = self._now(action.stage)
-        try:
-            perform(action)
-        finally:
-            self._thread.inputs = ()
-        self._spans.append(Span(*action, start, self._now(action.stage)))
+    def timing(self, steps: Steps) -> Steps:
+        """Record a span for each action. Its preparation counts, but not the wait after that."""
+        head_starts: dict[Action, float] = {}
+
+        def prepare(action: Action) -> None:
+            assert steps.prepare is not None
+            start = self._now(action.stage)
+            steps.prepare(action)
+            head_starts[action] = self._now(action.stage) - start
+
+        def perform(action: Action) -> None:
+            start = self._now(action.stage) - head_starts.pop(action, 0)
+            try:
+                steps.perform(action)
+            finally:
+                self._thread.inputs = ()
+            self._spans.append(Span(*action, start, self._now(action.stage)))
+
+        return Steps(perform, steps.prepare and prepare)
 
     def note_inputs(self, inputs: Any) -> None:
         self._thread.inputs = [tensor.grad_fn for tensor in tree.tensors(inputs, objects=False)]

@@ -1,172 +1,134 @@
-"""``pipe.train_step``: the graph is cut between stages, and each runs its own backward."""
+"""``train_step``: the graph is cut between stages, and each runs its own backward."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pipe_adapter import schedules
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import has_gradient_hooks
-from pipe_adapter.batch import tree
-from pipe_adapter.batch.loss import LossFn, scalar_loss
-from pipe_adapter.engine.call import Call, Request
+from pipe_adapter.engine.data_parallel import refuse_ddp
 from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.graph import nodes_behind
-from pipe_adapter.engine.mail import CALLER
+from pipe_adapter.engine.microbatch import CALLER, StageInputs
 from pipe_adapter.engine.run import Run
-from pipe_adapter.schedules import Action, one_forward_one_backward
+from pipe_adapter.engine.transfer import Transfer
+from pipe_adapter.engine.workers import Steps
+from pipe_adapter.schedules import Action
+from pipe_adapter.split.ties import Slot
+from pipe_adapter.stage import cuts
+from pipe_adapter.stage.runner import Call
 from pipe_adapter.stage.task import Task
-
-_Cut = tuple[Tensor, Tensor]
-"""A sender's tensor, and the receiver's leaf in which its gradient arrives."""
 
 
 class TrainingRun(Run):
-    def __init__(
-        self, engine: Engine, request: Request, loss_fn: LossFn, shares: list[float]
-    ) -> None:
-        # Lent parameters get their whole gradient at the end, so a hook on one fires once.
-        super().__init__(engine, request, Call(engine, request, also_lend=has_gradient_hooks))
-        # Its backward follows at once, so recomputing the whole last stage would save nothing.
-        self.call.stages[-1].recomputed_microbatches = 0
-        self._loss_fn = loss_fn
-        self._shares = shares
-        self._losses: dict[int, Tensor] = {}
-        self._cuts: dict[tuple[int, int], list[_Cut]] = defaultdict(list)
-        self._outer_cuts: list[list[_Cut]] = [[] for _ in self.homes]
-        self._without_autocast = self.call.state.without_autocast()
-        self._fresh = [p for stage in request.stages for p in stage.parameters() if p.grad is None]
+    def __init__(self, engine: Engine, stages: Sequence[nn.Module], call: Call) -> None:
+        super().__init__(engine, stages, call)
+        refuse_ddp(tensor for tensor, _ in self.survey.tensors)
+        call.check_leaf = partial(_check_leaf, self.survey.holders)
+        self._senders: dict[tuple[int, int], list[int]] = defaultdict(list)
+        """For each task, who sent each of its inputs that need a gradient."""
+        self._gradients: dict[tuple[int, int], list[tuple[Tensor, Transfer]]] = defaultdict(list)
+        """For each task, its outputs whose gradients are on their way back."""
+        self._stand_ins: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.runners]
         self._backward_began = False
 
     def run(self) -> Tensor:
         """Add the gradients, and return the loss of the whole batch."""
+        call, engine = self.call, self.engine
+        assert call.loss is not None
+        fresh = [
+            t for t, _ in self.survey.tensors if t.requires_grad and t.is_leaf and t.grad is None
+        ]
+        schedule = schedules.training(call.schedule, tuple(engine.devices), len(self.microbatches))
         try:
-            self.execute(one_forward_one_backward(self.last + 1, len(self.pieces)))
-            # In the order of the stages, whichever finished first.
-            self._backward_from([cut for cuts in self._outer_cuts for cut in cuts], None)
+            self.execute(schedule, Steps(self._perform, self._prepare))
+            self._backward_to_caller()
         except BaseException as error:
             if self._backward_began:
-                for parameter in self._fresh:
+                for parameter in fresh:
                     parameter.grad = None
                 add_note(error, "A .grad that existed before this step may now hold part of it.")
             raise
-        if not self._losses:
-            return torch.zeros((), device=self.homes[-1])
-        losses = torch.stack(list(self._losses.values()))
-        precise = losses.to(torch.promote_types(losses.dtype, torch.float32))
-        shares = torch.tensor([self._shares[i] for i in self._losses], dtype=precise.dtype)
-        return (precise * shares.to(precise.device)).sum().to(losses.dtype)
+        return call.loss.total(self.homes[-1])
 
-    def perform(self, action: Action) -> None:
-        _, stage, microbatch = action
-        if action.kind == "forward":
+    def _prepare(self, action: Action) -> None:
+        if action.kind == "backward":
+            self.runners[action.stage].recompute(action.microbatch)
+
+    def _perform(self, action: Action) -> None:
+        kind, stage, microbatch = action
+        if kind == "forward":
             self.forward(stage, microbatch)
-            return
+        elif kind == "backward":
+            self._backward(stage, microbatch)
+        else:
+            self.runners[stage].backward_weights(microbatch)
+
+    def _backward(self, stage: int, microbatch: int) -> None:
         self._backward_began = True
-        try:
-            if stage < self.last:
-                self._backward_from(self._cuts.pop((stage, microbatch), []), action)
-            elif (loss := self._losses.get(microbatch)) is not None:
-                self._losses[microbatch] = loss.detach()
-                self._backward([loss], [torch.full_like(loss, self._shares[microbatch])])
-        except Exception as error:
-            device = self.engine.devices[stage]
-            note = f"Raised in the backward of stage {stage} on {device}, micro-batch {microbatch}."
-            if "a second time" in str(error):
-                note += (
-                    " train_step runs one backward for each micro-batch, so pass a tensor with a "
-                    "graph as an input or a keyword, or use loss_fn(pipe(x), target).backward()."
-                )
-            add_note(error, note)
-            raise
+        found = self.runners[stage].backward(microbatch, self._collect(stage, microbatch))
+        senders = self._senders.pop((stage, microbatch), [])
+        for sender, (source, gradient) in reversed(list(zip(senders, found, strict=True))):
+            if gradient is not None:
+                transfer = self.engine.transport.send(gradient, source.device)
+                self._gradients[sender, microbatch].append((source, transfer))
 
-    def _backward_from(self, cuts: list[_Cut], action: Action | None) -> None:
-        arrived = [(tensor, leaf.grad) for tensor, leaf in cuts if leaf.grad is not None]
-        ready = {} if action is None else self.mail[action.microbatch].ready
-        receive = self.engine.transport.receive
-        gradients = [receive(g, tensor.device, ready.get(g.device)) for tensor, g in arrived]
-        roots = [tensor for tensor, _ in arrived]
-        # The receiver's device needs its memory back now, not when this backward is over.
-        del cuts[:], arrived
-        if roots:
-            self._backward(roots, gradients)
+    def _collect(self, stage: int, microbatch: int) -> list[tuple[Tensor, Tensor | None]]:
+        """A task's outputs with their gradients, in the order in which they were sent."""
+        under_way = reversed(self._gradients.pop((stage, microbatch), []))
+        return [(output, transfer.receive()) for output, transfer in under_way]
 
-    def _backward(self, roots: list[Tensor], gradients: list[Tensor]) -> None:
-        if not self.call.state.autocasting:
-            torch.autograd.backward(roots, gradients)
-            return
-        with self._without_autocast.applied():
-            torch.autograd.backward(roots, gradients)
+    def _backward_to_caller(self) -> None:
+        """One backward for all that came from outside, in an order that timing does not change."""
+        found = [pair for i in range(len(self.microbatches)) for pair in self._collect(CALLER, i)]
+        shared = [
+            (tensor, self.engine.transport.send(leaf.grad, tensor.device))
+            for stand_ins in self._stand_ins
+            for tensor, leaf in stand_ins
+            if leaf.grad is not None
+        ]
+        if found := found + [(tensor, transfer.receive()) for tensor, transfer in shared]:
+            with self.call.state.without_autocast().applied():
+                torch.autograd.backward(*zip(*found, strict=True))
 
-    def taker(self, stage: int, microbatch: int) -> Callable[[Tensor, int], Tensor]:
-        return partial(self._take, stage, microbatch)
+    # How tensors get across a cut.
 
-    def _take(self, stage: int, microbatch: int, tensor: Tensor, sender: int) -> Tensor:
-        source = tensor.detach() if tensor.requires_grad else tensor
-        taken = self.moved(source, sender, stage, microbatch)
+    def lent_tensors(self) -> Sequence[tuple[Tensor, list[Slot]]]:
+        # Lent parameters get their whole gradient at the end, so a hook on one fires once.
+        tied = {id(tensor) for tensor, _ in self.survey.tied}
+        return [p for p in self.survey.tensors if id(p[0]) in tied or has_gradient_hooks(p[0])]
+
+    def send(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
+        sender = CALLER if task is None else task.stage.index
+        for receiver, tensor in self.leaving(sent, microbatch):
+            transfer = self.engine.transport.send(tensor.detach(), self.homes[receiver])
+            self.states[microbatch].transfers[sender, receiver, id(tensor)] = transfer
+
+    def receiver(self, stage: int, microbatch: int) -> Callable[[int, Tensor], Tensor]:
+        return partial(self._receive, stage, microbatch)
+
+    def _receive(self, stage: int, microbatch: int, sender: int, tensor: Tensor) -> Tensor:
+        copy = self.arrived(sender, stage, microbatch, tensor)
+        if copy is None:
+            copy = tensor.detach() if tensor.requires_grad else tensor
+            copy = copy.clone() if sender == CALLER and self.copies_inputs else copy
         if not tensor.requires_grad:
-            return taken
-        cuts = self._outer_cuts[stage] if sender == CALLER else self._cuts[sender, microbatch]
-        cuts.append((tensor, _leaf(taken, stage, microbatch)))
-        # A leaf cannot be written in place, and autocast would cache its cast for the whole step.
-        traits = self.call.stages[stage].context.traits
-        needs_history = traits.may_write_input or self.call.state.autocasting
-        return _Alias.apply(taken) if needs_history else taken
+            return copy
+        self._senders[stage, microbatch].append(sender)
+        return self.runners[stage].as_input(copy, microbatch, tensor)
 
-    def stand_in(self, tensor: Tensor, stage: int) -> Tensor:
-        leaf = _leaf(self.engine.transport.receive(tensor.detach(), self.homes[stage]), stage, None)
-        self._outer_cuts[stage].append((tensor, leaf))
+    def share(self, tensor: Tensor, stages: list[int]) -> list[Transfer]:
+        return [self.engine.transport.send(tensor.detach(), self.homes[s]) for s in stages]
+
+    def stand_in(self, tensor: Tensor, received: Tensor, stage: int) -> Tensor:
+        leaf = cuts.make_leaf(received, stage, None, tensor)
+        self._stand_ins[stage].append((tensor, leaf))
         return leaf
 
-    def computed(self, task: Task, output: Any) -> None:
-        if not task.stage.traits.stock and task.stage.index < self.last:
-            self._check_self_contained(task, tree.tensors((output, task.skips)))
 
-    def finish(self, task: Task, output: Any) -> None:
-        if not self._shares[task.index]:
-            return
-        borrow = partial(self.borrow, stage=self.last)
-        target = tree.map_tensors(borrow, self.pieces[task.index][2], objects=False)
-        try:
-            loss = scalar_loss(self._loss_fn(output, target))
-        except Exception as error:
-            add_note(error, f"Raised in loss_fn, after {task}.")
-            raise
-        self._check_self_contained(task, [loss])
-        self._losses[task.index] = loss
-
-    def _check_self_contained(self, task: Task, results: list[Tensor]) -> None:
-        stage, holders = task.stage.index, self.call.sharing.holders
-        for node in nodes_behind(results):
-            if (leaf := getattr(node, "variable", None)) is None:
-                continue
-            owner = getattr(leaf, "pipe_task", (stage, None))
-            ours = owner in ((stage, None), (stage, task.index))
-            if not ours or stage not in holders.get(id(leaf), (stage,)):
-                raise RuntimeError(
-                    f"In {task}, a layer or loss_fn uses a tensor that belongs to another stage or "
-                    "micro-batch and that did not come with the input, such as a side loss kept "
-                    "on a layer. train_step would pair it with the wrong micro-batch.\n"
-                    "Pass it along with the layers' outputs or as a skip connection, register a "
-                    "shared weight on each layer that uses it, give a penalty on all weights a "
-                    "backward() of its own, or use loss_fn(pipe(x), target).backward()."
-                )
-
-
-def _leaf(tensor: Tensor, stage: int, microbatch: int | None) -> Tensor:
-    vars(tensor)["pipe_task"] = (stage, microbatch)
-    return tensor.requires_grad_()
-
-
-class _Alias(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        return gradient
+def _check_leaf(holders: dict[int, set[int]], task: Task, leaf: Tensor) -> None:
+    if id(leaf) in holders and task.stage.index not in holders[id(leaf)]:
+        raise cuts.side_channel_error(task)

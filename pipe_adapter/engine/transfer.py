@@ -5,150 +5,224 @@
     source's stream   compute ── record
     side streams                   └─ wait ── copy ── record
     target's stream                                     └─ wait ── compute
+                      └───────────── send ─────────────┘└ receive ┘
+
+A gradient goes back the same way. Each stream waits only when its own thread gets to it: a wait
+that the other side queued could land in front of earlier work, and the stages would take turns.
 """
 
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class CudaStreams:
-    """All that transfers ask of CUDA, so that a fake can check their order without a GPU."""
-
-    def handles(self, device: torch.device) -> bool:
-        return device.type == "cuda"
-
-    def current(self, device: torch.device) -> Any:
-        return torch.cuda.current_stream(device)
-
-    def create(self, device: torch.device) -> Any:
-        return torch.cuda.Stream(device)
-
-    def using(self, stream: Any) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(stream)
-
-    def record(self, stream: Any) -> Any:
-        return stream.record_event()
-
-    def wait(self, stream: Any, event: Any) -> None:
-        stream.wait_event(event)
-
-    def keep_for(self, tensor: Tensor, stream: Any) -> None:
-        """Stop the allocator from reusing the tensor's memory while ``stream`` may read it."""
-        tensor.record_stream(stream)
+from pipe_adapter._utils import accelerator, torch_compat
+from pipe_adapter._utils.accelerator import Event, Stream, has_streams
+from pipe_adapter.stage.snapshot import is_dense
 
 
-class Transport:
-    def __init__(self, streams: CudaStreams) -> None:
-        self.streams = streams
-        self._sides: dict[tuple[torch.device, torch.device, torch.device], Any] = {}
+class Transfer:
+    """A tensor on its way to ``target``. Make one with :meth:`Transport.send`."""
 
-    def mark(self, device: torch.device) -> Any:
-        """An event for all the work queued on ``device`` so far; None if it has no streams."""
-        streams = self.streams
-        return streams.record(streams.current(device)) if streams.handles(device) else None
+    def __init__(self, transport: "Transport", tensor: Tensor, target: torch.device) -> None:
+        self.tensor = tensor
+        self._transport = transport
+        self._target = target
+        self._gradient: _GradientSlot | None = None
+        self._result: Tensor | None = None
+        # From the CPU there is no queue to get ahead of, and the receiver's memory can wait.
+        is_early = has_streams(tensor.device) and _uses_side_streams(tensor, target)
+        self._copy = transport.start_copy(tensor, target) if is_early else None
 
-    def send(self, tensor: Tensor, target: torch.device) -> Tensor:
-        """The sender's half of a transfer, which matters only for backward."""
-        leaves = tensor.device != target and self.streams.handles(tensor.device)
-        return _Departure.apply(tensor, self) if leaves and _tracked(tensor) else tensor
-
-    def receive(self, tensor: Tensor, target: torch.device, ready: Any = None) -> Tensor:
-        """Return ``tensor`` on ``target``. ``ready`` is an event after which it is complete.
+    def receive(self) -> Tensor:
+        """The tensor on its target, for the current stream there.
 
         Call this in the receiver's thread. Autograd runs a thread's newest nodes first, so it then
         hands micro-batch ``i``'s gradient back before it starts on ``i - 1``.
         """
-        if tensor.device == target:
-            return tensor
-        handled = self.streams.handles(tensor.device) or self.streams.handles(target)
-        if not handled or tensor.layout != torch.strided:
-            return tensor.to(target)
-        if _tracked(tensor):
-            return _Copy.apply(tensor, self, target, ready)
-        return self._accept(*self._copy(tensor, target, ready))
+        if self._result is None:
+            if not _uses_side_streams(self.tensor, self._target):
+                self._result = self.tensor.to(self._target)
+            elif self._gradient is None:
+                self._result = self._arrive()
+            else:
+                self._result = Receive.apply(self.tensor, self)
+        return self._result
+
+    def _arrive(self) -> Tensor:
+        started = self._copy or self._transport.start_copy(self.tensor, self._target)
+        self._copy = None
+        return _finish_copy(*started)
+
+
+class Transport:
+    """A pipe's side streams: for each pair of devices and direction, one on either side."""
+
+    def __init__(self) -> None:
+        self._outgoing: dict[tuple[torch.device, torch.device], Stream] = {}
+        self._incoming: dict[tuple[torch.device, torch.device], Stream] = {}
+        self._empty: dict[tuple[torch.device, torch.device], Stream] = {}
+
+    def send(
+        self,
+        tensor: Tensor,
+        target: torch.device,
+        before_gradient: Callable[[], None] | None = None,
+        ahead_of: Sequence[Transfer] = (),
+    ) -> Transfer:
+        """Start moving ``tensor``, in the sender's thread and before it queues later work.
+
+        In backward the sender calls ``before_gradient``, then waits for this gradient, and only
+        then for those of the transfers that this one is ``ahead_of``.
+        """
+        if not (_is_tracked(tensor) and _uses_side_streams(tensor, target)):
+            return Transfer(self, tensor, target)
+        later = [transfer.tensor for transfer in ahead_of]
+        source = tensor.device
+        if before_gradient is None or not has_streams(source):
+            return self._transfers(tensor, [target], before_gradient, later)[0]
+        # Autograd makes a node's stream wait for its gradient before the node runs. So this node
+        # gets an empty stream, and queues `before_gradient` on the one that computes.
+        before = partial(_call_on, accelerator.current_stream(source), before_gradient)
+        empty = _side_stream(self._empty, source, source, target)
+        return self._transfers(tensor, [target], before, later, empty)[0]
+
+    def broadcast(self, tensor: Tensor, targets: Sequence[torch.device]) -> list[Transfer]:
+        """Send a tensor that several stages use. Their gradients are added in this order."""
+        if len(targets) > 1 and _is_tracked(tensor) and not torch_compat.is_transformed():
+            return self._transfers(tensor, targets)
+        return [self.send(tensor, target) for target in targets]
 
     def settle(self) -> None:
         """Order whatever the caller does next, such as overwriting an input, after the copies."""
-        for (device, _, _), side in list(self._sides.items()):
-            self.streams.wait(self.streams.current(device), self.streams.record(side))
+        for (source, _), side in list(self._outgoing.items()):
+            accelerator.current_stream(source).wait_event(side.record_event())
 
-    def _side(self, device: torch.device, source: torch.device, target: torch.device) -> Any:
-        if not self.streams.handles(device):
-            return None
-        key = (device, source, target)
-        if key not in self._sides:
-            self._sides.setdefault(key, self.streams.create(device))
-        return self._sides[key]
+    def _transfers(
+        self,
+        tensor: Tensor,
+        targets: Sequence[torch.device],
+        before_gradient: Callable[[], None] | None = None,
+        later: Sequence[Tensor] = (),
+        stream: Stream = None,
+    ) -> list[Transfer]:
+        slots = [_GradientSlot() for _ in targets]
+        with nullcontext() if stream is None else accelerator.using(stream):
+            aliases = _Send.apply(tensor, slots, before_gradient, *later)
+        transfers = [Transfer(self, *pair) for pair in zip(aliases, targets, strict=True)]
+        for transfer, slot in zip(transfers, slots, strict=True):
+            transfer._gradient = slot
+        return transfers
 
-    def _copy(self, tensor: Tensor, target: torch.device, ready: Any) -> tuple[Tensor, Any]:
-        streams, source = self.streams, tensor.device
-        outgoing, incoming = self._side(source, source, target), self._side(target, source, target)
+    def start_copy(self, tensor: Tensor, target: torch.device) -> tuple[Tensor, Event]:
+        """The copy, and the event before which it must not be used."""
+        source, tensor = tensor.device, tensor.detach()
         with ExitStack() as stack:
-            if outgoing is not None:
-                streams.wait(outgoing, self.mark(source) if ready is None else ready)
-                streams.keep_for(tensor, outgoing)
-                stack.enter_context(streams.using(outgoing))
-            if incoming is not None:
-                stack.enter_context(streams.using(incoming))
-            # Events cannot hold back the host, so a copy from or to it has to block.
-            copy = tensor.to(target, non_blocking=outgoing is not None and incoming is not None)
-        return copy, None if incoming is None else streams.record(incoming)
-
-    def _accept(self, copy: Tensor, arrived: Any) -> Tensor:
-        if arrived is not None:
-            stream = self.streams.current(copy.device)
-            self.streams.wait(stream, arrived)
-            self.streams.keep_for(copy, stream)
-        return copy
+            if has_streams(source):
+                side = _side_stream(self._outgoing, source, source, target)
+                side.wait_event(accelerator.current_stream(source).record_event())
+                tensor.record_stream(side)
+                stack.enter_context(accelerator.using(side))
+            if has_streams(target):
+                side = _side_stream(self._incoming, target, source, target)
+                stack.enter_context(accelerator.using(side))
+            # Only pinned memory is copied while the host goes on. Ours, unlike a caller's, stays
+            # as it is until then.
+            if not has_streams(source):
+                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            copy = torch.empty_like(tensor, device=target, pin_memory=not has_streams(target))
+            return copy.copy_(tensor, non_blocking=True), side.record_event()
 
 
-def _tracked(tensor: Tensor) -> bool:
+def _finish_copy(copy: Tensor, arrived: Event) -> Tensor:
+    if has_streams(copy.device):
+        stream = accelerator.current_stream(copy.device)
+        stream.wait_event(arrived)
+        copy.record_stream(stream)
+    else:
+        arrived.synchronize()
+    return copy
+
+
+def _call_on(stream: Stream, function: Callable[[], None]) -> None:
+    with accelerator.using(stream):
+        function()
+
+
+def _side_stream(
+    streams: dict[Any, Stream], device: torch.device, source: torch.device, target: torch.device
+) -> Stream:
+    if (source, target) not in streams:
+        streams.setdefault((source, target), accelerator.new_stream(device))
+    return streams[source, target]
+
+
+def _uses_side_streams(tensor: Tensor, target: torch.device) -> bool:
+    source = tensor.device
+    return (
+        source != target
+        and all(device.type == "cpu" or has_streams(device) for device in (source, target))
+        and is_dense(tensor.detach())
+        and not tensor.is_quantized
+        and not torch_compat.is_transformed()
+    )
+
+
+def _is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-class _Departure(torch.autograd.Function):
-    """Makes the sender's stream wait for a gradient only when the sender gets to it.
+class _GradientSlot:
+    """Where the receiver leaves the event for a gradient that it has started to send back."""
 
-    If the receiver's thread queued that wait, it could land in front of the sender's work on
-    earlier gradients, and the stages would take turns instead of overlapping.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, transport: Transport) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.transport, ctx.gradient_arrived = transport, None
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        arrived, ctx.gradient_arrived = ctx.gradient_arrived, None
-        return ctx.transport._accept(gradient, arrived), None
+    arrived: Event = None
 
 
-class _Copy(torch.autograd.Function):
+class _Send(torch.autograd.Function):
+    """An alias for each receiver. Autograd alone would add their gradients in order of arrival."""
+
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, transport: Transport, target: torch.device, ready: Any
-    ) -> Tensor:
+        ctx: Any, tensor: Tensor, slots: list[_GradientSlot], before: Any, *later: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)  # An unused tensor has no gradient, not one of zeros.
-        ctx.transport, ctx.source = transport, tensor.device
-        ctx.departure = tensor.grad_fn if hasattr(tensor.grad_fn, "gradient_arrived") else None
-        return transport._accept(*transport._copy(tensor, target, ready))
+        ctx.slots, ctx.before = slots, before
+        return tuple(tensor.detach() for _ in slots)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        found = [pair for pair in zip(gradients, ctx.slots, strict=True) if pair[0] is not None]
+        if found and ctx.before is not None:
+            ctx.before()
+        for gradient, slot in found:
+            if slot.arrived is not None:
+                _finish_copy(gradient, slot.arrived)
+                slot.arrived = None
+        # Dense ones first: a dense tensor cannot be added to a sparse one.
+        parts = sorted((gradient for gradient, _ in found), key=lambda part: part.is_sparse)
+        total = sum(parts[1:], parts[0]) if parts else None
+        return total, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, transfer: Transfer) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.transport, ctx.source, ctx.slot = transfer._transport, tensor.device, transfer._gradient
+        return transfer._arrive()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         if gradient is None:
-            moved = None
-        elif torch.is_grad_enabled() or gradient.layout != torch.strided:
-            moved = gradient.to(ctx.source)  # This one is differentiable, for a double backward.
-        else:
-            # Autograd may add to `gradient` in place while the side stream still reads it.
-            moved, arrived = ctx.transport._copy(gradient.clone(), ctx.source, None)
-            if ctx.departure is None:
-                ctx.transport._accept(moved, arrived)
-            else:
-                ctx.departure.gradient_arrived = arrived
-        return moved, None, None, None
+            return None, None
+        # A double backward differentiates this copy, and anomaly detection reads it at once.
+        is_needed_now = torch.is_grad_enabled() or torch.is_anomaly_enabled()
+        if is_needed_now or not _uses_side_streams(gradient, ctx.source):
+            return gradient.to(ctx.source), None
+        if has_streams(gradient.device):
+            gradient = gradient.clone()  # Autograd may add to it while the side stream reads it.
+        copy, ctx.slot.arrived = ctx.transport.start_copy(gradient, ctx.source)
+        return copy, None

@@ -1,38 +1,54 @@
-"""One long-lived thread for each device, and a schedule's run on them."""
+"""One long-lived thread for each device, and a schedule's run on them.
 
+The caller takes no lock. It hands the whole run to the first worker in one step, and then only
+waits, so Ctrl-C can land anywhere. That worker passes the run on, which also brings calls from
+several threads to all workers in one order: none can wait in a circle.
+"""
+
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from pipe_adapter.schedules import Action, Schedule
 
-_Job = tuple[Callable[[], None], threading.Event]
+Job = Callable[[], Callable[[], None] | None]
+"""Work for a worker. What it returns is called once the worker has let go of the job."""
+
+
+class Steps(NamedTuple):
+    """What an engine does for each action."""
+
+    perform: Callable[[Action], None]
+    prepare: Callable[[Action], None] | None = None
+    """Called first, before the action waits for its input."""
+
+
+Setting = Callable[[torch.device, Callable[[], None]], None]
+"""Calls a function on a device's worker, with the caller's settings."""
 
 
 class Workers:
     """The threads end when this object is collected, or when the interpreter exits."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = list(devices)
-        self._inboxes: dict[torch.device, SimpleQueue[_Job | None]] = {
+        self._devices = tuple(devices)
+        self._inboxes: dict[torch.device, SimpleQueue[Job | None]] = {
             device: SimpleQueue() for device in devices
         }
         self._threads = [
             threading.Thread(target=_serve, args=(inbox,), name=f"pipe-adapter {d}", daemon=True)
             for d, inbox in self._inboxes.items()
         ]
-        self._submitting = threading.Lock()
         self._pid = os.getpid()
+        weakref.finalize(self, _stop, list(self._inboxes.values()), self._threads)
         for thread in self._threads:
             thread.start()
-        weakref.finalize(self, _stop, list(self._inboxes.values()), self._threads)
 
     @property
     def forked(self) -> bool:
@@ -42,52 +58,74 @@ class Workers:
     def include_current_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
-    def run(
-        self,
-        schedule: Schedule,
-        perform: Callable[[Action], None],
-        settings: Callable[[], AbstractContextManager[Any]],
-    ) -> None:
-        """Perform every action on its stage's worker, inside ``settings()``; or raise the error."""
-        execution = _Execution(schedule, self._devices, perform, settings)
-        finished = []
+    def submit(self, device: torch.device, job: Job) -> None:
+        """Have a worker do ``job``, which must not raise, without waiting for it."""
+        self._inboxes[device].put(job)
+
+    def run(self, schedule: Schedule, steps: Steps, setting: Setting, *, together: bool) -> None:
+        """Do every action on its stage's worker, or raise the first error.
+
+        With ``together``, no worker leaves its ``setting`` before all actions are done.
+        """
+        execution = _Execution(_assign(schedule, self._devices), steps, setting, together)
+        start = functools.partial(execution.start, self._inboxes)
         try:
-            # Calls from several threads reach all workers in one order, so none waits in a circle.
-            with self._submitting:
-                for device, inbox in self._inboxes.items():
-                    event = threading.Event()
-                    inbox.put((partial(execution.work, device), event))
-                    finished.append(event)
-            for event in finished:
-                event.wait()
+            self.submit(self._devices[0], start)
+            execution.join()
+            execution.restore_default_thread_count()
         except BaseException as interrupt:
             # A running layer cannot be stopped, and may have state of the model rebound.
             execution.fail(interrupt)
-            for event in finished:
-                event.wait()
+            self.submit(self._devices[0], start)  # It may not have been; a second does nothing.
+            execution.join()
+            execution.restore_default_thread_count()
             execution.errors.clear()
             raise
-        finally:
-            execution.restore_default_thread_count()
         if execution.errors:
             del execution.errors[1:]
             raise execution.errors.pop()  # Popped, so that no cycle keeps activations alive.
 
 
-def _serve(inbox: SimpleQueue[_Job | None]) -> None:
+def _serve(inbox: SimpleQueue[Job | None]) -> None:
     while (job := inbox.get()) is not None:
-        work, finished = job
-        work()
-        del job, work  # An idle worker must keep neither the pipe nor its tensors alive.
-        finished.set()
+        afterwards = job()
+        del job  # An idle worker must keep neither the pipe nor its tensors alive.
+        if afterwards is not None:
+            afterwards()
 
 
-def _stop(inboxes: list[SimpleQueue[_Job | None]], threads: list[threading.Thread]) -> None:
+def _stop(inboxes: list[SimpleQueue[Job | None]], threads: list[threading.Thread]) -> None:
     for inbox in inboxes:
         inbox.put(None)
     for thread in threads:
-        if thread is not threading.current_thread():
+        if thread.is_alive() and thread is not threading.current_thread():
             thread.join(timeout=1)  # A daemon that is still in C++ at exit would abort the process.
+
+
+class _Assignment(NamedTuple):
+    action: Action
+    needs: Action | None
+    """What another worker must have done first."""
+    wakes: torch.device | None
+    """The other worker that needs this."""
+
+
+@functools.lru_cache(maxsize=64)
+def _assign(
+    schedule: Schedule, devices: tuple[torch.device, ...]
+) -> dict[torch.device, list[_Assignment]]:
+    crossing = {
+        action: action.needs
+        for action in schedule
+        if 0 <= action.needs.stage < len(devices)
+        and devices[action.needs.stage] != devices[action.stage]
+    }
+    wakes = {needed: devices[action.stage] for action, needed in crossing.items()}
+    parts: dict[torch.device, list[_Assignment]] = {device: [] for device in devices}
+    for action in schedule:
+        assignment = _Assignment(action, crossing.get(action), wakes.get(action))
+        parts[devices[action.stage]].append(assignment)
+    return parts
 
 
 class _Execution:
@@ -95,58 +133,73 @@ class _Execution:
 
     def __init__(
         self,
-        schedule: Schedule,
-        devices: Sequence[torch.device],
-        perform: Callable[[Action], None],
-        settings: Callable[[], AbstractContextManager[Any]],
+        parts: dict[torch.device, list[_Assignment]],
+        steps: Steps,
+        setting: Setting,
+        together: bool,
     ) -> None:
         self.errors: list[BaseException] = []
-        self._failed = False
-        self._schedule = schedule
-        self._devices = devices
-        self._perform = perform
-        self._settings = settings
-        self._done: set[Action] = set()
-        self._bells: dict[torch.device, SimpleQueue[None]] = {d: SimpleQueue() for d in devices}
+        self._parts = parts
+        self._steps = steps
+        self._setting = setting
+        self._together = together
+        self._started = self._failed = False
+        self._done: set[Action | torch.device] = set()
+        self._bells: dict[torch.device, SimpleQueue[None]] = {d: SimpleQueue() for d in parts}
+        self._finished: list[torch.device] = []
+        self._callers_bell: SimpleQueue[None] = SimpleQueue()
         self._cores = torch.get_num_threads()
-        self._cpu_workers = sum(device.type == "cpu" for device in self._bells)
+        self._cpu_workers = sum(device.type == "cpu" for device in parts)
         self._changed_thread_count = False
 
-    def work(self, device: torch.device) -> None:
-        try:
-            self._take_share_of_cores(device)
-            with self._settings():
-                self._follow_schedule(device)
-                # Leaving autocast empties a cache that some torch versions share among threads.
-                self._wait(device, lambda: len(self._done) == len(self._schedule))
-        except BaseException as error:
-            self.fail(error)
+    def start(
+        self, inboxes: dict[torch.device, SimpleQueue[Job | None]]
+    ) -> Callable[[], None] | None:
+        if self._started:
+            return None
+        self._started = True
+        own, *others = inboxes
+        for device in others:
+            inboxes[device].put(functools.partial(self._work, device))
+        return self._work(own)
+
+    def join(self) -> None:
+        while len(self._finished) < len(self._parts):
+            self._callers_bell.get()
 
     def fail(self, error: BaseException) -> None:
         self.errors.append(error)
         self._failed = True
         self._ring_all()
 
+    def _work(self, device: torch.device) -> Callable[[], None]:
+        try:
+            self._take_share_of_cores(device)
+            self._setting(device, functools.partial(self._follow_schedule, device))
+        except BaseException as error:
+            self.fail(error)
+        return functools.partial(
+            _report, device, self._finished, len(self._parts), self._callers_bell
+        )
+
     def _follow_schedule(self, device: torch.device) -> None:
-        stages = range(len(self._devices))
-        mine = {stage for stage in stages if self._devices[stage] == device}
-        for action in self._schedule:
-            if action.stage not in mine:
-                continue
-            needed = action.needs
-            if needed.stage in stages:
-                self._wait(device, partial(self._done.__contains__, needed))
+        (perform, prepare), done, bell = self._steps, self._done, self._bells[device]
+        for action, needs, wakes in self._parts[device]:
+            if prepare is not None and not self._failed:
+                prepare(action)
+            while needs is not None and needs not in done and not self._failed:
+                bell.get()
             if self._failed:
                 return
-            self._perform(action)
-            self._done.add(action)
-            if (receiver := 2 * action.stage - needed.stage) in stages:
-                self._bells[self._devices[receiver]].put(None)
-        self._ring_all()
-
-    def _wait(self, device: torch.device, ready: Callable[[], bool]) -> None:
-        while not (self._failed or ready()):
-            self._bells[device].get()
+            perform(action)
+            if wakes is not None:
+                done.add(action)
+                self._bells[wakes].put(None)
+        if self._together:
+            done.add(device)
+            self._ring_all()
+            while not (done.issuperset(self._parts) or self._failed):
+                bell.get()
 
     def _ring_all(self) -> None:
         for bell in self._bells.values():
@@ -162,3 +215,11 @@ class _Execution:
         # A thread count belongs to its thread, but the last one set is what new threads start with.
         if self._changed_thread_count:
             torch.set_num_threads(self._cores)
+
+
+def _report(
+    device: torch.device, finished: list[torch.device], workers: int, bell: SimpleQueue[None]
+) -> None:
+    finished.append(device)
+    if len(finished) == workers:
+        bell.put(None)

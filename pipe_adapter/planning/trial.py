@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter.batch import tree
-from pipe_adapter.engine.graph import nodes_behind
+from pipe_adapter.stage.graph import nodes_behind
+from pipe_adapter.stage.survey import traits_of
 from pipe_adapter.stage.task import StageContext, Task, run_as
 from pipe_adapter.stage.thread_state import ThreadState
-from pipe_adapter.stage.traits import traits_of
 
 _REPEATS = 3
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pipe_adapter._utils import accelerator
 from pipe_adapter.split.balance import as_list, whole_number
 
 Device = torch.device | int | str
@@ -47,17 +48,17 @@ def parse_device(value: Any) -> torch.device:
             "or a torch.device."
         )
     try:
-        device = torch.device(value) if index is None else torch.device("cuda", index)
+        device = torch.device(value) if index is None else torch.device(accelerator.kind(), index)
     except RuntimeError as error:
         raise ValueError(
             f"{value!r} is no device ({error}).\nUse for example 0, 'cuda:0' or 'cpu'."
         ) from None
-    if device.type == "cuda":
-        return _gpu(device.index)
+    if device.type in ("cuda", accelerator.kind()):
+        return _gpu(device.type, device.index)
     if device.type == "cpu":
         return device
     try:
-        # This also fills in the index, so that "mps" and "mps:0" are one device.
+        # This also fills in the index, so that "xla" and "xla:0" are one device.
         return torch.empty(0, device=device).device
     except Exception as error:  # Each backend has its own way to say that it is missing.
         raise ValueError(
@@ -65,22 +66,22 @@ def parse_device(value: Any) -> torch.device:
         ) from error
 
 
-def _gpu(index: int | None) -> torch.device:
+def _gpu(kind: str, index: int | None) -> torch.device:
     if gpus_are_cpus():
         return torch.device("cpu", index or 0)
-    count = torch.cuda.device_count()
+    count = accelerator.count(kind)
     if (index or 0) >= count:
         raise ValueError(
             f"devices names GPU {index or 0}, but torch sees {count} GPU(s) on this machine.\n"
             f"Name devices that exist, such as 'cpu', or set {CPU_VARIABLE}=1 "
             "(pipe-adapter run --cpu) to read GPU i as 'cpu:i'."
         )
-    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    return torch.empty(0, device=kind).device if index is None else torch.device(kind, index)
 
 
 def _default_devices(stages: int) -> list[torch.device]:
     if not gpus_are_cpus():
-        count = torch.cuda.device_count()
+        count = accelerator.default_count()
         if count == 0:
             return [CPU] * stages
         if count < stages:
@@ -89,4 +90,4 @@ def _default_devices(stages: int) -> list[torch.device]:
                 f"{stages} stages need {stages} GPUs, but torch sees only {count}.\n"
                 f"Use fewer stages, or let them share with devices={shared}."
             )
-    return [_gpu(stage) for stage in range(stages)]
+    return [parse_device(stage) for stage in range(stages)]

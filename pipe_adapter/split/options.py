@@ -11,6 +11,7 @@ from pipe_adapter._utils.torch_compat import has_hooks
 from pipe_adapter.split.balance import cut, whole_number
 
 CHECKPOINT_MODES = ("always", "except_last", "never")
+RNG_MODES = ("stage", "layer")
 Checkpoint = str | Iterable[str | int]
 
 
@@ -28,6 +29,12 @@ def parse_batch_dim(value: Any) -> int:
     if dim is None:
         raise TypeError(f"batch_dim must be a whole number, such as 1, but it is {value!r}.")
     return dim
+
+
+def parse_rng(value: Any) -> str:
+    if value not in RNG_MODES:
+        raise ValueError(f"rng must be 'stage' or 'layer', but it is {value!r}.")
+    return value
 
 
 def parse_checkpoint(checkpoint: Any, names: Sequence[str]) -> str | list[str]:

@@ -1,27 +1,19 @@
 """Move stages to their devices, and read back where layers have been put."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter._utils.torch_compat import buffer_slots, child_slots, parameter_slots
+from pipe_adapter._utils.errors import warn
+from pipe_adapter._utils.torch_compat import child_slots
 from pipe_adapter._utils.undo import with_bindings
 from pipe_adapter.split.devices import CPU, physical
 from pipe_adapter.split.layers import Pipeline
+from pipe_adapter.split.ties import module_paths, tensor_slots
 
 _RECORD = "pipe_adapter_stage"
-
-
-class Slot(NamedTuple):
-    """One place where a stage's module holds a parameter or a buffer."""
-
-    stage: int
-    path: str
-    table: dict[str, Any]
-    name: str
 
 
 def record_stage(stage: nn.Module, device: torch.device, names: Sequence[str]) -> None:
@@ -36,26 +28,6 @@ def recorded_names(stage: nn.Module) -> list[str] | None:
     if record is None or len(record["names"]) != len(child_slots(stage)):
         return None
     return record["names"]
-
-
-def _placed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    yield path, module
-    for name, child in child_slots(module).items():
-        if child is not None and not isinstance(child, Pipeline):
-            yield from _placed_modules(child, f"{path}{name}.")
-
-
-def tensor_slots(stages: Sequence[nn.Module]) -> list[tuple[Tensor, list[Slot]]]:
-    """Each parameter and buffer with the slots that hold it, first stage first."""
-    found: dict[int, tuple[Tensor, list[Slot]]] = {}
-    for index, stage in enumerate(stages):
-        for path, module in _placed_modules(stage):
-            for table in (parameter_slots(module), buffer_slots(module)):
-                for name, tensor in table.items():
-                    if tensor is not None:
-                        slots = found.setdefault(id(tensor), (tensor, []))[1]
-                        slots.append(Slot(index, path + name, table, name))
-    return list(found.values())
 
 
 def device_of(layer: nn.Module, name: str) -> torch.device | None:
@@ -96,7 +68,7 @@ def place(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> None:
     nested = [
         (child_slots(module), name, nn.Identity())
         for stage in stages
-        for _, module in _placed_modules(stage)
+        for _, module in module_paths(stage)
         for name, child in child_slots(module).items()
         if isinstance(child, Pipeline)
     ]
@@ -111,3 +83,26 @@ def place(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> None:
     for _, (first, *others) in held:
         for slot in others:
             slot.table[slot.name] = first.table[first.name]
+
+
+def without_moves(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What ``Module.to`` applies to each tensor, less a change of device.
+
+    Trainers call ``.to(device)`` on whatever holds a pipeline, which would gather all its stages.
+    """
+    warned = False
+
+    def cast(tensor: Tensor) -> Tensor:
+        nonlocal warned
+        probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+        if probe.device == tensor.device or tensor.is_meta:  # `to_empty` is no move.
+            return convert(tensor)
+        if not warned:
+            warned = True
+            warn(
+                f"A module that holds a pipeline was moved to {probe.device}, but the stages stay "
+                "on their own devices. To move them, build the pipeline with other devices=."
+            )
+        return tensor.to(probe.dtype)
+
+    return cast

@@ -1,13 +1,14 @@
 """Update batch norm's running statistics once for a batch, not once for each micro-batch."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import BatchNorm, buffer_slots
-from pipe_adapter.stage.snapshot import Binding, rebound
+from pipe_adapter._utils.undo import Binding, with_bindings
 from pipe_adapter.stage.task import is_recomputing
 
 
@@ -19,7 +20,7 @@ class DeferredStatistics:
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._forward = layer.forward
+        self.__wrapped__ = layer.forward  # By this name, its signature shows through.
         self._seen: list[tuple[int, Tensor, Tensor]] = []
 
     @classmethod
@@ -35,14 +36,14 @@ class DeferredStatistics:
         """Bind this while the layer's stage runs."""
         return vars(self._layer), "forward", self
 
-    def __call__(self, input: Tensor, *args: Any) -> Any:
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = self._layer
         mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
         # At momentum 1 the kernel leaves just this micro-batch's statistics, at no extra cost.
         scratch = {"running_mean": mean, "running_var": variance, "num_batches_tracked": None}
         bindings: list[Binding] = [(buffer_slots(layer), *item) for item in scratch.items()]
-        with rebound([*bindings, (vars(layer), "momentum", 1.0)]):
-            output = self._forward(input, *args)
+        forward = partial(self.__wrapped__, input, *args, **kwargs)
+        output = with_bindings([*bindings, (vars(layer), "momentum", 1.0)], forward)
         if not is_recomputing() and input.numel():
             self._seen.append((input.numel() // input.shape[1], mean, variance))
         return output
@@ -59,8 +60,8 @@ class DeferredStatistics:
         mean = sum(m * (n / total) for n, m, _ in seen)
         variance = sum(v * (n - 1) + (m - mean) ** 2 * n for n, m, v in seen) / (total - 1)
 
-        layer.num_batches_tracked.add_(1)
-        step = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+        batches = layer.num_batches_tracked.add_(1)
+        step = 1 / batches.to(precise) if layer.momentum is None else layer.momentum
         for running, measured in ((layer.running_mean, mean), (layer.running_var, variance)):
             running.copy_(running * (1 - step) + measured * step)
         self._seen.clear()

@@ -13,8 +13,8 @@ from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch.microbatch import with_dims
 from pipe_adapter.split.layers import Pipeline, is_plain_sequential
 from pipe_adapter.stage.skip import Skippable
+from pipe_adapter.stage.survey import BuiltinContainer
 from pipe_adapter.stage.task import current
-from pipe_adapter.stage.traits import StockContainer
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _NAMEABLE = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -26,7 +26,7 @@ def taken(layer: nn.Module, names: Collection[str], positional: int = 1) -> set[
         return taken(layer.module, names, positional)
     if (inner := torch_compat.wrapped_by(layer)) is not None:
         return taken(inner, names, positional)
-    if isinstance(layer, Pipeline | StockContainer) or is_plain_sequential(layer):
+    if isinstance(layer, Pipeline | BuiltinContainer) or is_plain_sequential(layer):
         return taken_by_any(layer, names, positional)  # type: ignore[arg-type]
     forward: Any = layer.forward
     if isinstance(layer, torch.jit.ScriptModule):
@@ -85,7 +85,7 @@ def route(
     return _accepting_keywords(layer), chosen
 
 
-class _Router(StockContainer):
+class _Router(BuiltinContainer):
     """Stands in for a nested ``nn.Sequential``, whose own forward takes no keywords."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

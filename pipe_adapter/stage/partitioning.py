@@ -1,5 +1,8 @@
 """Group a model's layers into stages, while the pipe holds them under the model's own names."""
 
+from collections.abc import Iterable
+from functools import cached_property
+
 import torch
 from torch import nn
 
@@ -11,6 +14,9 @@ from pipe_adapter.split.devices import CPU, Devices, parse_devices
 from pipe_adapter.split.layers import is_plain_sequential, named_layers, splittable_layers
 from pipe_adapter.split.placement import current_placement, device_of, recorded_names
 from pipe_adapter.stage.stage import Stage
+
+# A layer may have one of these names, as it could before a pipe had such an attribute.
+_NEWER_ATTRIBUTES = ("schedule", "rng", "clip_grad_norm_")
 
 
 class Partitioning:
@@ -65,27 +71,35 @@ class Partitioning:
 
     def register_on(self, pipe: nn.Module) -> None:
         for name, child in self._children.items():
-            if hasattr(pipe, name):
+            if hasattr(pipe, name) and name not in _NEWER_ATTRIBUTES:
                 raise ValueError(
                     f"A layer is named {name!r}, which is also an attribute of "
                     f"{type(pipe).__name__}. Give the layer another name."
                 )
-            pipe.add_module(name, child)
+            child_slots(pipe)[name] = child
 
     def synchronised_with(self, pipe: nn.Module) -> tuple[Stage, ...]:
         """The stages, after a layer replaced in the pipe or in a stage is replaced in both."""
-        held = child_slots(pipe)
-        if self._converted:
-            for name, child in self._children.items():
-                if held[name] is not child:
-                    raise RuntimeError(
-                        f"Stage {name} was replaced after the pipe was built.\n"
-                        "Replace the layers in it instead, or build a new pipe."
-                    )
-            return self.stages
-        for slots in map(child_slots, self.stages):
-            for name, layer in slots.items():
-                if layer is not held[name]:
-                    newer = held[name] if layer is self._children[name] else layer
-                    slots[name] = held[name] = self._children[name] = newer
+        for index, stage in enumerate(self.stages):
+            self.synchronise(pipe, index, list(child_slots(stage)))
         return self.stages
+
+    def synchronise(self, pipe: nn.Module, stage: int, names: Iterable[str]) -> None:
+        """As :meth:`synchronised_with`, for some of one stage's layers."""
+        held, slots = child_slots(pipe), child_slots(self.stages[stage])
+        if self._converted:
+            name = self._stage_names[stage]
+            if held[name] is not self._children[name]:
+                raise RuntimeError(
+                    f"Stage {name} was replaced after the pipe was built.\n"
+                    "Replace the layers in it instead, or build a new pipe."
+                )
+            return
+        for name in names:
+            if (layer := slots[name]) is not held[name]:
+                newer = held[name] if layer is self._children[name] else layer
+                slots[name] = held[name] = self._children[name] = newer
+
+    @cached_property
+    def _stage_names(self) -> list[str]:
+        return list(self._children)

@@ -1,39 +1,60 @@
-"""Drop what a forward saved for backward, and compute it again when backward asks.
+"""Drop what a forward saved for backward, and compute it again for backward.
 
 The forward builds its ordinary autograd graph; only the saved tensors leave it. So hooks,
 ``autograd.grad`` and second backwards work as they do without recomputation.
 """
 
 import weakref
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from pipe_adapter._utils import accelerator, torch_compat
 from pipe_adapter._utils.errors import warn
-from pipe_adapter._utils.torch_compat import graph_may_be_reused, is_traced, storage_id, version
+from pipe_adapter._utils.torch_compat import is_traced, storage_id, version
+from pipe_adapter._utils.undo import ProcessWide, Undo, undoing
 from pipe_adapter.batch import tree
-from pipe_adapter.stage import randomness
+from pipe_adapter.stage import randomness, samples
 from pipe_adapter.stage.skip import skippables_in
-from pipe_adapter.stage.snapshot import ModuleSnapshot, exact_copy
-from pipe_adapter.stage.task import Task, run_as
+from pipe_adapter.stage.snapshot import ModuleSnapshot, exact_copy, is_dense, shared_copy
+from pipe_adapter.stage.survey import Fingerprint
+from pipe_adapter.stage.task import Task, current, run_as
 
 _WAY_OUT = "Use checkpoint='never', or a checkpoint list without that layer."
+_KERNEL_CHOICES = ProcessWide(torch_compat.kernel_choices, torch_compat.set_kernel_choices)
 
 
-def recomputed(task: Task, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return ``module(*args, **kwargs)``, with its activations dropped until backward."""
+def recomputed(
+    task: Task,
+    module: nn.Module,
+    args: Any,
+    kwargs: dict[str, Any],
+    function: Callable[..., Any] | None = None,
+) -> Any:
+    """Return ``module(*args, **kwargs)``, with its activations dropped until backward.
+
+    ``function`` is what to call, if not ``module`` itself.
+    """
+    stage, function = task.stage, function or module
     modules = list(module.modules())
-    if not task.stage.traits.stock:
-        if task.stage.traits.scripted:
+    if not stage.traits.builtin:
+        if stage.traits.scripted:
             _warn_kept(task, "a TorchScript module's state cannot be restored")
-            return run_as(task, module, args, kwargs)
-        if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):
-            return run_as(task, module, args, kwargs)  # This run creates the parameters.
-    return _Recomputation(task, module, modules).first_run(task, args, kwargs)
+        # A lazy layer's first run creates its parameters.
+        lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules)
+        if lazy or stage.traits.scripted or id(module) in stage.not_recomputable:
+            return run_as(task, function, args, kwargs)
+    return Recomputation(task, modules, function).first_run(task, args, kwargs)
+
+
+def recompute_now(reference: "weakref.ref[Recomputation] | None") -> None:
+    """Start on ``task.recomputation`` before backward asks, while its gradient is on the way."""
+    if reference is not None and (recomputation := reference()) is not None:
+        undoing(recomputation.refill)
 
 
 def _warn_kept(task: Task, reason: str) -> None:
@@ -56,54 +77,76 @@ class _Saved:
         self.dropped = False
 
 
-class _Recomputation:
+class Recomputation:
     """One forward, and all that is needed to run it again. The autograd graph keeps it alive."""
 
-    def __init__(self, task: Task, module: nn.Module, modules: list[nn.Module]) -> None:
-        stage = task.stage
-        self._module = module
-        self._stage = stage
+    def __init__(self, task: Task, modules: list[nn.Module], function: Callable[..., Any]) -> None:
+        stage = self._stage = task.stage
         self._index = task.index
-        self._state = ModuleSnapshot(modules, stage.copies)
+        self._modules = modules
+        self._function = function
+        self._state = ModuleSnapshot(modules, stage)
         self._random = (
-            randomness.Position(stage.device, alone=stage.alone) if stage.traits.may_draw else None
+            randomness.RngState(stage.device, alone=stage.alone) if stage.traits.may_draw else None
         )
         self._saved: list[weakref.ref[_Saved]] = []
         self._samples: list[Tensor] = []
+        self._fingerprint: Fingerprint | None = None
+        self.on_first_use: Callable[[], None] | None = None
+        """Called when backward first asks for a tensor."""
 
     def first_run(self, task: Task, args: Any, kwargs: dict[str, Any]) -> Any:
-        traits = self._stage.traits
-        popped = self._popped(task)
-        inputs = tree.tensors((args, popped)) if traits.may_write_input else []
+        stage, skips = self._stage, dict(task.skips)
+        popped = {key: skips[key] for key in self._skip_keys(task, "poppable")}
+        inputs = tree.tensors((args, popped)) if stage.traits.may_write_input else []
         versions = list(map(version, inputs))
         # The layer may write to its input in place, and recomputation needs the original.
         self._inputs = tree.map_tensors(exact_copy, (args, popped), fresh=True)
         self._keywords = kwargs and tree.map_tensors(
-            self._stage.copies.of, kwargs, objects=False, fresh=True
+            partial(shared_copy, stage), kwargs, objects=False, fresh=True
         )
-        python = randomness.python_generators() if traits.may_use_python_random else None
+        python = None if stage.traits.builtin else randomness.python_generators()
+        if not (stage.alone or stage.runs_backward) and stage.device.type == "cpu":
+            self._fingerprint = Fingerprint(self._modules, lambda *_: True)
 
-        first = Task(task.stage, task.index, task.skips, "checkpointing")
-        with saved_tensors_hooks(self._pack, self._unpack):
-            output = run_as(first, self._module, args, kwargs)
+        first = Task(stage, task.index, task.skips, "checkpointing")
+        try:
+            with saved_tensors_hooks(self._pack, self._unpack):
+                output = run_as(first, self._function, args, kwargs)
+        except RuntimeError as error:
+            # Nothing tells beforehand that a layer will enter torch.func, which refuses the hooks.
+            if "saved tensor hooks" not in str(error) or list(map(version, inputs)) != versions:
+                raise
+            return self._start_over(task, skips, args, kwargs)
 
         written = [t for t, seen in zip(inputs, versions, strict=True) if version(t) != seen]
         self._writes_input = bool(written)
         if reason := self._why_not_repeatable(inputs, written, python):
             _warn_kept(task, reason)
             return output
-        if not traits.stock:
+        if not stage.traits.builtin:
             self._samples = self._sample(output, task)
+        if (current.generator and current.generator.used_global) or not self.is_stateless():
+            self._fingerprint = None
         for reference in self._saved:
             if (saved := reference()) is not None:
                 saved.tensor, saved.dropped = None, True
+        task.recomputation = weakref.ref(self)
         return output
 
-    def _popped(self, task: Task) -> dict[Any, Any]:
-        if not task.skips:
-            return {}
-        keys = (key for layer in skippables_in(self._module) for key in layer.poppable())
-        return {key: task.skips[key] for key in keys if key in task.skips}
+    def _start_over(self, task: Task, skips: dict[Any, Any], args: Any, kwargs: Any) -> Any:
+        self._stage.not_recomputable.add(id(self._modules[0]))
+        self._state.roll_back()
+        if self._random is not None:
+            self._random.rewind()
+        task.skips.clear()
+        task.skips.update(skips)
+        _warn_kept(task, "a layer uses torch.func")
+        return run_as(task, self._function, args, kwargs)
+
+    def _skip_keys(self, task: Task, which: str) -> list[Any]:
+        layers = skippables_in(self._modules[0]) if task.skips else ()
+        return [key for layer in layers for key in getattr(layer, which)() if key in task.skips]
 
     def _why_not_repeatable(self, inputs: list[Tensor], written: list[Tensor], python: Any) -> str:
         if parameter := self._state.changed_parameter():
@@ -112,22 +155,14 @@ class _Recomputation:
             if sum(storage_id(other) == storage_id(tensor) for other in inputs) > 1:
                 return "it writes in place to an input that shares memory with another"
         if python is not None and python != randomness.python_generators():
-            return "it draws from Python's or numpy's generator, not from torch's"
+            return "Python's or numpy's generator was drawn from while it ran"
         if self._random is not None and self._random.is_lost():
             return "it draws from the CPU's generator while other stages run"
         return ""
 
     def _sample(self, output: Any, task: Task) -> list[Tensor]:
-        """A few values from each result, by which to tell that a second run went the same way."""
-        keys = (key for layer in skippables_in(self._module) for key in layer.stashable())
-        results = tree.tensors(
-            (output, [task.skips.get(key) for key in keys] if task.skips else ())
-        )
-        return [
-            result.detach().reshape(-1)[:: result.numel() // 128 | 1].clone()
-            for result in results
-            if result.requires_grad and type(result) is Tensor and _has_values(result)
-        ]
+        stashed = [task.skips[key] for key in self._skip_keys(task, "stashable")]
+        return samples.sample(tree.tensors((output, stashed)))
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
@@ -136,12 +171,11 @@ class _Recomputation:
         return saved
 
     def _unpack(self, saved: _Saved) -> Tensor:
-        tensor = saved.tensor
-        if tensor is None:
-            with self._stage.lock:
-                self._run_again()
-                tensor = saved.tensor
-            assert tensor is not None
+        if self.on_first_use is not None:
+            notify, self.on_first_use = self.on_first_use, None
+            notify()
+        while (tensor := saved.tensor) is None:
+            undoing(self.refill)
         # Autograd makes this check itself only for tensors that no hook has handled.
         if version(tensor) != saved.version:
             raise RuntimeError(
@@ -149,14 +183,43 @@ class _Recomputation:
                 "gradient computation has been modified by an inplace operation.\n"
                 "Make that operation out of place, for example with inplace=False."
             )
-        if saved.dropped and graph_may_be_reused():
+        # Our own backward retains a graph only between its two halves, which both need this.
+        if saved.dropped and not self._stage.runs_backward and torch_compat.graph_may_be_reused():
             saved.tensor = None
         return tensor
 
-    def _run_again(self) -> None:
+    # The second run.
+
+    def is_stateless(self) -> bool:
+        """Whether the modules are as the forward found them, so that nothing has to be restored.
+
+        Only then can the second run go on beside other code, which may use the modules too.
+        """
+        fingerprint = self._fingerprint
+        return fingerprint is not None and fingerprint.matches() and self._state.has_same_values()
+
+    def refill(self, undo: Undo, *, restore: bool = True) -> None:
+        """Give autograd back the tensors that were dropped, unless another thread has done so."""
+        # Before torch 2.3, a layer's own backward comes on another thread than holds the lock.
+        if self._stage.running != self._index:
+            undo.hold(self._stage.lock)
+        held = [reference() for reference in self._saved]
+        if not any(saved and saved.tensor is None for saved in held):
+            return
+        if not (restore or self.is_stateless()):
+            return
+        again = self._stage.thread_state.variables.copy().run(undoing, self._run_again, restore)
+        if restore or self.is_stateless():
+            for saved, new in zip(held, again, strict=True):
+                if saved is not None:
+                    saved.version, saved.tensor = new.version, new.tensor
+        again.clear()  # The second run's own graph may live on in a hook's hands.
+
+    def _run_again(self, undo: Undo, restore: bool) -> list[_Saved]:
+        stage = self._stage
         if parameter := self._state.changed_parameter():
             raise RuntimeError(
-                f"The parameter {parameter}, needed to recompute stage {self._stage.index}, has "
+                f"The parameter {parameter}, needed to recompute stage {stage.index}, has "
                 "been modified by an inplace operation since the forward pass.\n"
                 "Call backward() before optimizer.step() or any other change to the weights."
             )
@@ -168,61 +231,52 @@ class _Recomputation:
                 again.append(saved)
             return saved
 
-        with ExitStack() as stack:
-            # Autocast's cache would keep a cast of these inputs until the whole step ends.
-            stack.enter_context(self._stage.thread_state.applied(cache=False))
-            if self._stage.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self._stage.device))
+        if restore:
+            self._state.restore(undo)
+        if self._random is not None:
+            self._random.revisit(undo)
+        if not stage.runs_backward:
+            _KERNEL_CHOICES.hold(undo, stage.thread_state.kernels)
+        undo.set(current, "task", current.task)
+        # Autocast's cache would keep a cast of these inputs until the whole step ends.
+        with stage.thread_state.applied(cache=False), accelerator.selected(stage.device):
             copy = _writable if self._writes_input else lambda tensor: tensor
             args, popped = tree.map_tensors(copy, self._inputs, fresh=True)
-            task = Task(self._stage, self._index, popped, "recomputing")
-            stack.enter_context(self._state.restored())
-            if self._random is not None:
-                stack.enter_context(self._random.revisited())
-            stack.enter_context(saved_tensors_hooks(pack, lambda saved: saved.tensor))
-            output = run_as(task, self._module, args, self._keywords)
+            task = Task(stage, self._index, popped, "recomputing")
+            with saved_tensors_hooks(pack, lambda saved: saved.tensor):
+                output = run_as(task, self._function, args, self._keywords)
+        self._check_same_way(task, output, again)
+        return again
 
-        if self._samples and not self._agree(self._sample(output, task)):
-            raise self._diverged(task, "its output changed")
+    def _check_same_way(self, task: Task, output: Any, again: list[_Saved]) -> None:
+        stage, diverged = self._stage, partial(_raise_diverged, str(task))
+        found = self._sample(output, task) if self._samples else []
+        if len(found) != len(self._samples):
+            diverged("its output changed")
+        for position, pair in enumerate(zip(self._samples, found, strict=True)):
+            agree = samples.agreement(*pair, autocasting=stage.thread_state.autocasting)
+            if agree is not None:
+                key = ("same way", stage.index, task.index, position)
+                stage.checks.expect(key, agree, partial(diverged, "its output changed"))
         if len(again) != len(self._saved):
-            raise self._diverged(task, f"it saved {len(again)} tensors, not {len(self._saved)}")
+            diverged(f"it saved {len(again)} tensors, not {len(self._saved)}")
         for reference, new in zip(self._saved, again, strict=True):
-            if (saved := reference()) is not None:
-                if new.form != saved.form:
-                    raise self._diverged(task, f"it saved {new.form} in the place of {saved.form}")
-                saved.tensor, saved.version = new.tensor, new.version
-        again.clear()  # The second run's own graph may live on in a hook's hands.
-
-    def _agree(self, samples: list[Tensor]) -> bool:
-        if [s.shape for s in samples] != [s.shape for s in self._samples]:
-            return False
-        for old, new in zip(self._samples, samples, strict=True):
-            if torch.equal(old, new):
-                continue
-            # Some kernels add in no fixed order, so rounding may differ.
-            dtype = torch.bfloat16 if self._stage.thread_state.autocasting else old.dtype
-            scale = float(old.abs().nan_to_num(0, 0, 0).max())
-            slack = max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps) ** 0.5 * scale
-            if not torch.allclose(old, new, rtol=0, atol=slack, equal_nan=True):
-                return False
-        return True
-
-    def _diverged(self, task: Task, how: str) -> RuntimeError:
-        return RuntimeError(
-            f"In {task}, the forward went another way than the first time ({how}), so the "
-            "gradients would be wrong. A layer depends on something outside its inputs, attributes "
-            "and torch's generators, such as a global variable; or torch.compile chose another "
-            f"graph, which dynamic=False prevents.\n{_WAY_OUT}"
-        )
+            if (saved := reference()) is not None and new.form != saved.form:
+                diverged(f"it saved {new.form} in the place of {saved.form}")
 
 
-def _has_values(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+def _raise_diverged(task: str, how: str) -> None:
+    raise RuntimeError(
+        f"In {task}, the forward went another way than the first time ({how}), so that step's "
+        "gradients are wrong. A layer depends on something outside its inputs, attributes and "
+        "torch's generators, such as a global variable; or torch.compile chose another graph, "
+        f"which dynamic=False prevents.\n{_WAY_OUT}"
+    )
 
 
 def _writable(kept: Tensor) -> Tensor:
     """A copy that is no leaf, since autograd forbids writing to a leaf in place."""
     copy = kept.clone()
-    if _has_values(kept) and copy.stride() != kept.stride() and 0 not in kept.stride():
+    if is_dense(kept) and copy.stride() != kept.stride() and 0 not in kept.stride():
         return exact_copy(kept.detach()).copy_(kept)
     return copy

@@ -1,84 +1,94 @@
-"""A dispatch mode that hands random operators on the CPU another generator than the global one."""
+"""Hand a task's own generator to all that would use the CPU's global one.
+
+Random operators get it through a dispatch mode. ``torch.get_rng_state``, ``set_rng_state`` and
+``manual_seed``, and so ``fork_rng`` and ``torch.utils.checkpoint``, get it through a proxy.
+"""
 
 import functools
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from pipe_adapter._utils import torch_compat
-from pipe_adapter.stage.task import current, run_as
-from pipe_adapter.stage.traits import GENERATOR_STATE_NAMES
+from pipe_adapter._utils import accelerator, torch_compat
+from pipe_adapter._utils.undo import Lock, ProcessWide, Undo, undoing
+from pipe_adapter.stage.task import current
 
-GLOBAL_GENERATOR = threading.RLock()
+if TYPE_CHECKING:
+    from pipe_adapter.stage.randomness import TaskGenerator
+
+GLOBAL_GENERATOR = Lock()
 """Held while we draw from the CPU's global generator, or have swapped its state."""
 
 
-def device_generator(device: torch.device) -> Any:
-    """``torch.cuda`` or its like, if ``device`` has a generator of its own; else None."""
-    backend = getattr(torch, device.type, None)
-    return backend if hasattr(backend, "get_rng_state") else None
+def redirect(undo: Undo, *, builtin: bool) -> None:
+    """Let this thread use ``current.generator``. torch's ``builtin`` layers need less for it."""
+    torch_compat.push_dispatch_mode(undo, _BUILTIN_MODE if builtin else _GENERAL_MODE)
+    if not builtin:
+        _DEFAULT_GENERATOR.hold(undo, _PROXY)
 
 
-@contextmanager
-def cpu_state(state: Tensor) -> Iterator[None]:
-    before = torch.get_rng_state()
-    torch.set_rng_state(state)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before)
+class _GeneratorProxy:
+    def __getattr__(self, name: str) -> Any:
+        # The compiler saves and restores the state, but only in the call that compiles.
+        if (own := current.generator) is None or torch_compat.is_in_compiler():
+            return getattr(torch.default_generator, name)
+        own.is_exposed = own.used_global = True
+        return getattr(own.get(drawing=False), name)
 
 
-class StockRedirect(torch_compat.UncompiledDispatchMode):
-    """For torch's own layers, which neither compile nor look at the generator."""
-
-    def __init__(self, generator: Callable[[], torch.Generator]) -> None:
-        super().__init__()
-        self._generator = generator
+class _BuiltinMode(torch_compat.UncompiledDispatchMode):
+    """For torch's own layers, which never compile."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _is_random(func) and _draws_on_cpu(func, args, kwargs):
-            return _draw(func, args, kwargs, self._generator())
-        return func(*args, **kwargs)
+        if _is_random(func):
+            return _call_random(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
-class Redirect(torch_compat.DispatchMode):
+class _GeneralMode(torch_compat.DispatchMode):
     """For any layer, at about twice the cost for each operator."""
 
     supports_higher_order_operators = True
-
-    def __init__(self, generator: Callable[[], torch.Generator]) -> None:
-        super().__init__()
-        self._generator = generator
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # Compiled code gets its seeds from an ordinary operator, which we do see.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (_is_random(func) and _draws_on_cpu(func, args, kwargs)):
-            return func(*args, **kwargs)
-        if current.task is not None:
-            _refuse_inner_checkpoint()
-        return _draw(func, args, kwargs, self._generator())
+        if _is_random(func):
+            return _call_random(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _draw(operator: Any, args: Any, kwargs: dict[str, Any], generator: torch.Generator) -> Any:
-    if operator is torch.ops.aten.bernoulli_.float and len(args) == 2 and _suits_fast_mask(*args):
-        return _fast_mask(args[0], args[1], generator)
+# They hold no state of their own, so all threads can share them.
+_BUILTIN_MODE, _GENERAL_MODE, _PROXY = _BuiltinMode(), _GeneralMode(), _GeneratorProxy()
+_DEFAULT_GENERATOR = ProcessWide(
+    functools.partial(getattr, torch.random, "default_generator"),
+    functools.partial(setattr, torch.random, "default_generator"),
+)
+
+
+def _call_random(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (own := current.generator) is None or not _draws_on_cpu(operator, args, kwargs):
+        return operator(*args, **kwargs)
+    # Whoever has seen the state may replay it outside the pipe, and must get the same numbers.
+    is_dropout = operator is torch.ops.aten.bernoulli_.float and len(args) == 2
+    if is_dropout and not own.is_exposed and _suits_fast_mask(*args):
+        return _fast_mask(args[0], args[1], own.get())
     if (seeded := _with_generator(operator)) is not None:
-        return seeded(*args, **{**kwargs, "generator": generator})
-    with GLOBAL_GENERATOR, cpu_state(generator.get_state()):
-        result = operator(*args, **kwargs)
-        generator.set_state(torch.get_rng_state())
+        return seeded(*args, **{**kwargs, "generator": own.get()})
+    return undoing(_call_with_swapped_state, own, functools.partial(operator, *args, **kwargs))
+
+
+def _call_with_swapped_state(undo: Undo, own: "TaskGenerator", call: Any) -> Any:
+    generator, shared = own.get(), torch.default_generator
+    own.used_global = True
+    undo.hold(GLOBAL_GENERATOR)
+    undo.later(shared.set_state, shared.get_state())
+    shared.set_state(generator.get_state())
+    result = call()
+    generator.set_state(shared.get_state())
     return result
 
 
@@ -123,19 +133,4 @@ def _draws_on_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     found = (value.device for value in given.values() if isinstance(value, Tensor))
     device = given.get("device") or next(found, None)
-    return device is None or device_generator(device) is None
-
-
-def _refuse_inner_checkpoint() -> None:
-    """Catch what :mod:`traits` missed: a caller that will try to replay the global generator."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not run_as.__code__:
-        module, code = frame.f_globals.get("__name__"), frame.f_code
-        if module == "torch.utils.checkpoint" or GENERATOR_STATE_NAMES.intersection(code.co_names):
-            raise RuntimeError(
-                f"{module}.{code.co_name} saves or sets the CPU generator's state, but stages that "
-                "run side by side each draw from a generator of their own, so it would not get "
-                "the numbers it expects.\nLet the pipe recompute with checkpoint=..., or call it "
-                "from the main thread with one name for the CPU, such as devices=['cpu', 'cpu']."
-            )
-        frame = frame.f_back
+    return device is None or not accelerator.has_generator(device)

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import uuid
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -88,10 +88,17 @@ class Skippable(nn.Module):
         to_pop = {key[1]: waiting.pop(key) for key in self.poppable()}
         stashed: dict[str, Any] = {}
 
-        output = self.module(*args, **kwargs)
-        if inspect.isgenerator(output):
-            output = self._serve(output, to_pop, stashed)
+        def give(name: str) -> Any:
+            if name not in to_pop:
+                raise self._undeclared("pop", name)
+            return to_pop.pop(name)
 
+        def keep(name: str, value: Any) -> None:
+            if name not in self.stashable_names:
+                raise self._undeclared("stash", name)
+            stashed[name] = value
+
+        output = _serve(self.module(*args, **kwargs), keep, give)
         for verb, left in (("stash", self.stashable_names - stashed.keys()), ("pop", to_pop)):
             if left:
                 raise RuntimeError(
@@ -101,29 +108,36 @@ class Skippable(nn.Module):
         waiting.update({self.namespaced(name): value for name, value in stashed.items()})
         return output
 
-    def _serve(
-        self, commands: Generator[Any, Any, Any], to_pop: dict[str, Any], stashed: dict[str, Any]
+    def dispatch(
+        self, input: Any, handle_stash: Callable[[str, Any], None], handle_pop: Callable[[str], Any]
     ) -> Any:
-        reply = None
-        while True:
-            try:
-                command = commands.send(reply)
-            except StopIteration as stop:
-                return stop.value
-            if isinstance(command, stash) and command.name in self.stashable_names:
-                stashed[command.name], reply = command.tensor, None
-            elif isinstance(command, pop) and command.name in to_pop:
-                reply = to_pop.pop(command.name)
-            elif isinstance(command, stash | pop):
-                verb = type(command).__name__
-                raise RuntimeError(
-                    f"{type(self).__name__} cannot {verb} {command.name!r}. Declare it with "
-                    f"@skippable({verb}=[{command.name!r}]), and {verb} it once."
-                )
-            else:
-                raise TypeError(
-                    f"A skippable layer yields stash(...) or pop(...), not {command!r}."
-                )
+        """Run the layer on ``input``, with these functions in the place of the pipe's own."""
+        return _serve(self.module(input), handle_stash, handle_pop)
+
+    def _undeclared(self, verb: str, name: str) -> RuntimeError:
+        return RuntimeError(
+            f"{type(self).__name__} cannot {verb} {name!r}. Declare it with "
+            f"@skippable({verb}=[{name!r}]), and {verb} it once."
+        )
+
+
+def _serve(
+    commands: Any, on_stash: Callable[[str, Any], None], on_pop: Callable[[str], Any]
+) -> Any:
+    """What a layer's ``forward`` returns, after all that it yields on the way has been done."""
+    if not inspect.isgenerator(commands):
+        return commands
+    reply = None
+    while True:
+        try:
+            command = commands.send(reply)
+        except StopIteration as stop:
+            return stop.value
+        if isinstance(command, stash):
+            on_stash(command.name, command.tensor)
+        elif not isinstance(command, pop):
+            raise TypeError(f"A skippable layer yields stash(...) or pop(...), not {command!r}.")
+        reply = on_pop(command.name) if isinstance(command, pop) else None
 
 
 def _names(names: Iterable[str]) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """Remember tensors and module state as they were, and bring them back for a while."""
 
-from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,73 +9,78 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.torch_compat import buffer_slots, parameter_slots, version
+from pipe_adapter._utils.undo import Undo
+from pipe_adapter.stage.task import StageContext
 
-Binding = tuple[MutableMapping[str, Any], str, Any]
-
-_MISSING = object()
-_WORTH_COMPARING = 16384  # Elements. Below this a copy is cheaper, and never waits for a GPU.
-
-
-@contextmanager
-def rebound(bindings: Iterable[Binding]) -> Iterator[None]:
-    """Set ``table[key] = value`` for each binding until the context ends."""
-    before = []
-    try:
-        for table, key, value in bindings:
-            before.append((table, key, table[key] if key in table else _MISSING))  # noqa: SIM401
-            table[key] = value
-        yield
-    finally:
-        for table, key, value in reversed(before):
-            if value is _MISSING:
-                table.pop(key, None)
-            else:
-                table[key] = value
+_WORTH_SHARING = 16384  # Elements. Below this a copy for each micro-batch is cheaper.
 
 
 def exact_copy(tensor: Tensor) -> Tensor:
     """A detached copy with the same strides, on which operators take the same path."""
     source = tensor.detach()
     copy = source.clone()
-    if _is_dense(source) and copy.stride() != source.stride() and source.numel():
+    if is_dense(source) and copy.stride() != source.stride() and source.numel():
         steps = zip(source.shape, source.stride(), strict=True)
         span = 1 + sum((size - 1) * stride for size, stride in steps)
         copy = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride())
     return copy.requires_grad_() if tensor.requires_grad else copy
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def same_values(a: Tensor, b: Tensor) -> bool:
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    if a.is_meta:
-        return True
+def equality(a: Tensor, b: Tensor) -> Tensor:
+    """Whether the values are the same, NaNs included. The answer stays on their device."""
+    alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    if not alike or a.is_meta:
+        return torch.tensor(alike, device="cpu")
     if a.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    if a.device.type == "cpu" and torch.equal(a, b):
+        return torch.tensor(True, device="cpu")
+    return ((a == b) | (a.isnan() & b.isnan())).all()
 
 
-class Copies:
-    """Copies of buffers and keywords. Micro-batches share a large one while it stays the same."""
+def shared_copy(stage: StageContext, tensor: Tensor, place: Hashable = None) -> Tensor:
+    """A copy of ``tensor``. The stage's micro-batches share a large one while it stays the same.
 
-    def __init__(self) -> None:
-        self._latest: dict[int, Tensor] = {}
+    Give a module's tensor its ``place``: batch norm's updates, and writes through ``.data``, don't
+    show in version counters, so its values are compared too.
+    """
+    if tensor.numel() < _WORTH_SHARING or not is_dense(tensor):
+        return exact_copy(tensor)
+    key = place or id(tensor)
+    if key in stage.copies:
+        original, seen, copy = stage.copies[key]
+        untouched = original is tensor and version(tensor) == seen
+        alike = (copy.requires_grad, copy.stride()) == (tensor.requires_grad, tensor.stride())
+        if untouched and alike and (place is None or _is_unchanged(stage, tensor, copy, place)):
+            return copy
+    stage.copies[key] = tensor, version(tensor), exact_copy(tensor)
+    return stage.copies[key][2]
 
-    def of(self, tensor: Tensor) -> Tensor:
-        if tensor.numel() < _WORTH_COMPARING or not _is_dense(tensor):
-            return exact_copy(tensor)
-        # Batch norm's updates, and writes through `.data`, don't show in version counters.
-        copy = self._latest.get(id(tensor))
-        if (
-            copy is None
-            or (copy.requires_grad, copy.stride()) != (tensor.requires_grad, tensor.stride())
-            or not same_values(copy, tensor)
-        ):
-            copy = self._latest[id(tensor)] = exact_copy(tensor)
-        return copy
+
+def _is_unchanged(stage: StageContext, tensor: Tensor, copy: Tensor, place: Hashable) -> bool:
+    checks, key = stage.checks, ("unchanged", stage.index, place)
+    if key in checks.failed:
+        return False
+    same = equality(tensor, copy)
+    if not checks.is_prompt(key, same.device):
+        checks.expect_later(same, partial(_changed_unseen, checks.failed, key))
+    elif not same:
+        checks.failed.add(key)
+    return key not in checks.failed
+
+
+def _changed_unseen(failed: set[Hashable], key: Any) -> None:
+    failed.add(key)
+    _, stage, (_, cls, name) = key
+    raise RuntimeError(
+        f"Stage {stage} has begun to change {cls.__name__}.{name} in a way that torch does not "
+        "count, such as through .data. Recomputation saw its earlier values, so the gradients of "
+        "the latest step were wrong.\nRepeat that step; from now on the pipe allows for this."
+    )
 
 
 class ModuleSnapshot:
@@ -84,15 +89,16 @@ class ModuleSnapshot:
     Parameters are too large to copy, so a change to one is only noticed.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], copies: Copies) -> None:
-        self._pairs = [(module, torch_compat.replica(module)) for module in modules]
+    def __init__(self, modules: Sequence[nn.Module], stage: StageContext) -> None:
+        self._modules = modules
+        self._past = list(map(torch_compat.replica, modules))
         self._parameters = [
             (module, name, parameter, version(parameter), parameter.requires_grad)
-            for module, _ in self._pairs
+            for module in modules
             for name, parameter in parameter_slots(module).items()
             if parameter is not None
         ]
-        self.holds_state = _copy_state([past for _, past in self._pairs], copies.of)
+        self._copies = _copy_state(self._past, partial(shared_copy, stage))
 
     def changed_parameter(self) -> str | None:
         """Describe a parameter that was written to since the snapshot, if there is one."""
@@ -101,39 +107,70 @@ class ModuleSnapshot:
                 return f"{type(module).__name__}.{name} of shape {tuple(parameter.shape)}"
         return None
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
+    def has_same_values(self) -> bool:
+        """Whether the tensors and generators that were there are as they were. It may wait."""
+        return all(p.requires_grad == trained for _, _, p, _, trained in self._parameters) and all(
+            equality(_values(original), _values(copy)) for original, copy in self._copies
+        )
+
+    def restore(self, undo: Undo) -> None:
         """Let the modules be as they were. Whatever they write meanwhile is thrown away."""
-        scratch = [torch_compat.replica(past) for _, past in self._pairs]
-        if self.holds_state:
-            _copy_state(scratch, exact_copy)
-        live = [vars(module) for module, _ in self._pairs]
-        try:
-            for (module, _), stand_in in zip(self._pairs, scratch, strict=True):
-                object.__setattr__(module, "__dict__", vars(stand_in))
-            for module, name, parameter, _, trained in self._parameters:
-                if parameter.requires_grad != trained:
-                    parameter_slots(module)[name] = parameter.detach().requires_grad_(trained)
-            yield
-        finally:
-            for (module, _), state in zip(self._pairs, live, strict=True):
-                object.__setattr__(module, "__dict__", state)
+        scratch = list(map(torch_compat.replica, self._past))
+        if self._copies:
+            _copy_state(scratch, lambda tensor, _: exact_copy(tensor))
+        undo.later(_set_states, self._modules, list(map(vars, self._modules)))
+        _set_states(self._modules, list(map(vars, scratch)))
+        for module, name, parameter, _, trained in self._parameters:
+            if parameter.requires_grad != trained:
+                parameter_slots(module)[name] = parameter.detach().requires_grad_(trained)
+
+    def roll_back(self) -> None:
+        """Take back, for good, what the modules have written since."""
+        originals = {id(copy): original for original, copy in self._copies}
+        for original, copy in self._copies:
+            if isinstance(original, Tensor):
+                original.data.copy_(copy.detach())  # Unseen by the graphs that saved it.
+            else:
+                original.set_state(copy.get_state())
+        for module, past in zip(self._modules, self._past, strict=True):
+            for (table, names), (then, known) in zip(_state(module), _state(past), strict=True):
+                for name in names - known:
+                    del table[name]
+                table.update({name: originals.get(id(then[name]), then[name]) for name in known})
+            module.training = past.training
 
 
-def _copy_state(replicas: list[nn.Module], copy: Any) -> bool:
-    """Give ``replicas`` their own buffers, tensor attributes and generators; say if any exist."""
-    made: dict[int, Any] = {}  # One buffer may sit in several slots.
-    for module in replicas:
-        state = vars(module)
-        for table, names in (
-            (buffer_slots(module), buffer_slots(module).keys()),
-            (state, state.keys() - torch_compat.MODULE_INTERNALS),
-        ):
+def _values(held: Tensor | torch.Generator) -> Tensor:
+    return held if isinstance(held, Tensor) else held.get_state()
+
+
+def _set_states(modules: Sequence[nn.Module], states: Sequence[dict[str, Any]]) -> None:
+    for module, state in zip(modules, states, strict=True):
+        object.__setattr__(module, "__dict__", state)
+
+
+def _state(module: nn.Module) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The tables in which a forward may keep something, each with the names that are its own."""
+    yield buffer_slots(module), buffer_slots(module).keys()
+    yield vars(module), vars(module).keys() - torch_compat.MODULE_INTERNALS
+
+
+def _copy_state(
+    replicas: list[nn.Module], copy: Callable[[Tensor, Hashable], Tensor]
+) -> list[tuple[Any, Any]]:
+    """Give ``replicas`` their own tensors and generators. Returns each original with its copy."""
+    made: dict[int, tuple[Any, Any]] = {}  # One buffer may sit in several slots.
+    for position, module in enumerate(replicas):
+        for table, names in _state(module):
             for name in names:
                 value = table[name]
-                if type(value) is torch.Generator and id(value) not in made:
-                    made[id(value)] = torch.Generator(value.device).set_state(value.get_state())
-                elif issubclass(type(value), Tensor) and id(value) not in made:
-                    made[id(value)] = copy(value)
-                table[name] = made.get(id(value), value)
-    return bool(made)
+                if id(value) in made:
+                    table[name] = made[id(value)][1]
+                elif type(value) is torch.Generator:
+                    table[name] = torch.Generator(value.device).set_state(value.get_state())
+                elif issubclass(type(value), Tensor):
+                    table[name] = copy(value, (position, type(module), name))
+                else:
+                    continue
+                made[id(value)] = value, table[name]
+    return list(made.values())

@@ -10,12 +10,13 @@ from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter.split.devices import physical
 from pipe_adapter.stage.keywords import route
+from pipe_adapter.stage.randomness import seed_layer
 from pipe_adapter.stage.recompute import recomputed
+from pipe_adapter.stage.survey import BuiltinContainer
 from pipe_adapter.stage.task import Task, as_one_argument, current
-from pipe_adapter.stage.traits import StockContainer
 
 
-class Stage(StockContainer):
+class Stage(BuiltinContainer):
     """An ``nn.Sequential`` that also hands keywords to its layers and says where an error arose."""
 
     names: Sequence[str] = ()
@@ -28,12 +29,16 @@ class Stage(StockContainer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         task = current.task
         arguments = as_one_argument if task is None else task.stage.arguments
+        seeded = task is not None and task.stage.layer_seed is not None
+        names = self._layer_names() if seeded else ()
         value = args[0] if len(args) == 1 else args
         for position, layer in enumerate(self):
             try:
                 if position:
                     args = arguments(value)
                 target, chosen = route(layer, kwargs, len(args)) if kwargs else (layer, kwargs)
+                if task is not None and seeded:
+                    torch_compat.never_compiled(seed_layer)(task, names[position])
                 if task is not None and position in task.stage.recompute:
                     value = recomputed(task, target, args, chosen)
                 else:
@@ -44,9 +49,11 @@ class Stage(StockContainer):
                 raise
         return value
 
+    def _layer_names(self) -> Sequence[str]:
+        return self.names or list(torch_compat.child_slots(self))
+
     def _whereabouts(self, position: int, task: Task) -> str:
-        name = (self.names or list(torch_compat.child_slots(self)))[position]
-        layer = self[position]
+        name, layer = self._layer_names()[position], self[position]
         note = f"Raised in {task}, layer {name} ({type(layer).__name__})."
         homes = {parameter.device for parameter in layer.parameters()}
         if homes and physical(task.stage.device) not in homes:

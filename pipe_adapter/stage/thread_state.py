@@ -1,5 +1,6 @@
-"""The settings that torch keeps for each thread, to carry to a worker or a recomputation."""
+"""The caller's settings, to carry to a worker or to a recomputation."""
 
+import contextvars
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
@@ -17,6 +18,10 @@ class ThreadState:
     autocast: dict[str, torch.dtype | None]
     autocast_cache: bool
     default_device: torch.device | None
+    variables: contextvars.Context
+    """Run another thread's work with ``variables.copy().run``."""
+    kernels: tuple[Any, ...]
+    """Which kernels torch may choose. These hold for the process, so workers have them anyway."""
 
     @classmethod
     def capture(cls, devices: Iterable[torch.device]) -> "ThreadState":
@@ -28,6 +33,8 @@ class ThreadState:
             autocast={kind: torch_compat.autocast_dtype(kind) for kind in kinds},
             autocast_cache=torch.is_autocast_cache_enabled(),
             default_device=torch_compat.default_device(),
+            variables=contextvars.copy_context(),
+            kernels=torch_compat.kernel_choices(),
         )
 
     @property

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from pipe_adapter.distributed import parcel
 from pipe_adapter.distributed.frames import FrameSizes
 from pipe_adapter.distributed.layout import Layout, check_devices
-from pipe_adapter.distributed.split_backward import backward_to_inputs
+from pipe_adapter.stage.split_backward import backward_to_inputs
 from tests.distributed.ranks import needs_pipelining
 
 pytestmark = needs_pipelining

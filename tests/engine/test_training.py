@@ -91,7 +91,7 @@ def test_loss_weight(both):
         ),
         ({"loss_fn": partial(functional.nll_loss, reduce=False)}, ValueError, "reduction="),
         ({"loss_fn": lambda output, target: output}, ValueError, "one element"),
-        ({"loss_fn": None}, TypeError, "must be a function"),
+        ({"loss_fn": 3}, TypeError, "must be a function"),
         ({"loss_weight": lambda target: -1}, ValueError, "0 or more"),
         (
             {

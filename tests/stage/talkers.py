@@ -5,8 +5,6 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-GLOBAL = {}
-
 
 class Holder(nn.Module):
     def __init__(self, shared=None):
@@ -49,18 +47,6 @@ class AskContext(Holder):
         return self.shared.apply_to(x)
 
 
-class SetGlobal(Holder):
-    @torch.enable_grad()
-    def forward(self, x):
-        GLOBAL["pair"] = (x, x.tanh())
-        return self.linear(x)
-
-
-class ReadGlobal(Holder):
-    def forward(self, x):
-        return x * GLOBAL["pair"][1]
-
-
 class ByClass(Holder):
     board = {}
 
@@ -97,7 +83,6 @@ TALKERS = {
     "Push.shared": lambda: sharing([], Push, PopLast),
     "SetMask.shared.mask": lambda: sharing(SimpleNamespace(mask=None), SetMask, ReadMask),
     "Context.mask": lambda: sharing(Context(), SetMask, AskContext),
-    "GLOBAL": lambda: sharing(None, SetGlobal, ReadGlobal),
     "board": lambda: nn.Sequential(ByClass(False), ByClass(True)),
     "Keep.kept": referring,
     "kept": lambda: referring(lambda layer: [layer]),
@@ -141,10 +126,16 @@ class UseWeight(Holder):
         return x @ self.shared.linear.weight
 
 
+class UseOwnWeight(Holder):
+    def forward(self, x):
+        return self.linear(x)
+
+
 HARMLESS = {
     "a cache on a module": lambda: sharing(Table(), UseTable, UseTable),
     "a cache in a dict": lambda: sharing({}, UseCache, UseCache),
     "a shared layer that keeps its output": lambda: sharing(Keep(), CallShared, CallShared),
     "a layer that is held for its weight": lambda: sharing(Keep(), CallShared, UseWeight),
+    "a log that no other stage reads": lambda: sharing(Context(), SetMask, UseOwnWeight),
     "layers that keep their own outputs": lambda: sharing(SimpleNamespace(), Keep, Keep),
 }

@@ -143,11 +143,73 @@ def test_a_layer_that_uses_torchs_checkpoint(checkpoint):
     assert assert_backward_saw_forwards_draws(pipe).unique().tolist() == [0, 4]
 
 
-def test_a_hidden_use_of_torchs_checkpoint_is_refused():
-    hidden = Do(lambda x: torch_checkpoint(functional.dropout, x, use_reentrant=False))
-    pipe = Pipe(nn.Sequential(hidden, nn.Identity()), [1, 1], devices=WORKER_EACH)
-    with pytest.raises(RuntimeError, match=r"generator's state.*\n.*devices=\['cpu', 'cpu'\]"):
-        pipe(torch.ones(4, requires_grad=True))
+@modes
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_torchs_checkpoint_replays_a_tasks_own_numbers(checkpoint, reentrant, fused):
+    outputs = []
+
+    def drop(x):
+        return torch_checkpoint(functional.dropout, x, use_reentrant=reentrant)
+
+    def total(output, _=None):
+        outputs.append(output.detach())
+        return output.sum()
+
+    model = nn.Sequential(Do(drop), Do(drop))
+    pipe = Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4, checkpoint=checkpoint)
+    x = torch.ones(4, 8192, requires_grad=True)  # Large enough for our own dropout mask.
+    with pipe.trace() as trace:
+        pipe.train_step(x, target=None, loss_fn=total) if fused else total(pipe(x)).backward()
+    assert_close(x.grad * (4 if fused else 1), torch.cat(outputs))
+    assert "took turns" not in trace.summary()
+    assert torch.random.default_generator is torch.default_generator
+
+
+def test_a_layer_that_seeds_the_generator_gets_the_plain_models_numbers():
+    def seeded(x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(5)
+            return x * torch.rand(x.shape[1])
+
+    model, x = nn.Sequential(Do(seeded), Do(seeded)), torch.ones(8, 3)
+    assert_same_bits(Pipe(model, [1, 1], devices=WORKER_EACH, chunks=8)(x), model(x))
+
+
+def test_saving_the_generators_state_takes_no_seed():
+    thrifty = Do(lambda x: torch_checkpoint(torch.tanh, x, use_reentrant=False))
+    pipe = Pipe(nn.Sequential(thrifty, nn.Tanh()), [1, 1], devices=WORKER_EACH, chunks=2)
+    before = torch.get_rng_state()
+    pipe(torch.ones(2, requires_grad=True)).sum().backward()
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_numbers_drawn_in_backward_do_not_depend_on_which_worker_is_first():
+    def run(first):
+        turn = threading.Event()
+
+        def noisy(x):
+            stage, racing = current.task.stage.index, current.task.stage.index == current.task.index
+
+            def add_noise(gradient):
+                if racing and stage != first:
+                    assert turn.wait(PATIENCE)
+                noise = torch.rand(gradient.shape)
+                if racing:
+                    turn.set()
+                return gradient + noise
+
+            (y := x * 1).register_hook(add_noise)
+            return y
+
+        torch.manual_seed(0)
+        options = {"devices": WORKER_EACH, "chunks": 2, "checkpoint": "never"}
+        x = torch.ones(2, 4, requires_grad=True)
+        pipe = Pipe(nn.Sequential(Do(noisy), Do(noisy)), [1, 1], **options)
+        pipe.train_step(x, target=x.detach(), loss_fn=nn.MSELoss())
+        return x.grad
+
+    assert_same_bits(run(first=0), run(first=1))
 
 
 @pytest.mark.slow

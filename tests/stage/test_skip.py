@@ -37,13 +37,13 @@ def test_a_skip_goes_straight_to_the_device_that_pops_it(checkpoint, lazy, monke
     model = nn.Sequential(nn.Linear(4, 4), Stash(), nn.Linear(4, 4), nn.Sequential(Pop()))
     pipe, plain = pair(model, [2, 1, 1], devices=["cpu", lazy, "cpu"], checkpoint=checkpoint)
     transport, moves = pipe._engine.transport, []
-    receive = transport.receive
+    send = transport.send
 
-    def counted(tensor, target, ready=None):
-        moves.extend([target.type] if tensor.device != target else [])
-        return receive(tensor, target, ready)
+    def counted(tensor, target, *args):
+        moves.append(target.type)
+        return send(tensor, target, *args)
 
-    monkeypatch.setattr(transport, "receive", counted)
+    monkeypatch.setattr(transport, "send", counted)
     assert_trains_alike(pipe, plain, torch.randn(4, 4))
     assert moves == ["lazy", "cpu"]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from pipe_adapter import Pipe
 from pipe_adapter.compat import FairscalePipe
-from pipe_adapter.stage.channels import find_channels
+from pipe_adapter.stage.shared_objects import find_shared_objects
 from tests.stage.talkers import HARMLESS, TALKERS, Collect, sharing
 from tests.support import (
     WORKER_EACH,
@@ -84,5 +84,5 @@ def test_other_shared_objects_are_left_alone(case, checkpoint, devices):
 
 def test_a_logger_is_not_searched():
     model = sharing([logging.getLogger(__name__)], Collect, Collect)
-    channels = find_channels([list(layer.modules()) for layer in model])
-    assert [channel.name for channel in channels[0]] == ["Collect.shared"]
+    found = find_shared_objects([list(layer.modules()) for layer in model])
+    assert [shared.name for shared in found if "." in shared.name] == ["Collect.shared"]

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter.engine.graph import nodes_behind
+from pipe_adapter.stage.graph import nodes_behind
 
 # These nodes can run only once, in a backward that goes all the way.
 _INDIVISIBLE = ("CompiledFunctionBackward", "CheckpointFunctionBackward")

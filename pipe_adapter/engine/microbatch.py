@@ -1,0 +1,91 @@
+"""What is on its way between the stages for one micro-batch."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipe_adapter._utils.torch_compat import storage_id, version
+from pipe_adapter.batch import tree
+from pipe_adapter.engine.transfer import Transfer
+
+CALLER = -1
+"""The sender of the first stage's input, in the place of a stage's index."""
+VALUE = "value"
+"""The key of a stage's main input. The other keys are skip connections."""
+
+StageInputs = dict[Hashable, Any]
+
+
+def countable(tensor: Tensor) -> Tensor:
+    """``tensor``, or a copy if it is an inference tensor, whose writes torch does not count."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.clone()
+
+
+class WriteGuard:
+    """Tensors to which a write would not reach all that it does in the plain model."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._versions: list[int] = []
+
+    def add(self, tensor: Tensor) -> Tensor:
+        self.tensors.append(tensor)
+        self._versions.append(version(tensor))
+        return tensor
+
+    def check(self, stage: int) -> None:
+        for tensor, seen in zip(self.tensors, self._versions, strict=True):
+            if version(tensor) != seen:
+                raise RuntimeError(
+                    f"Stage {stage} writes in place to a tensor of shape {tuple(tensor.shape)} "
+                    "that shares memory with another input or a stashed tensor. That one would "
+                    "change too in the plain model, but not across a cut.\n"
+                    "Make the operation out of place (inplace=False), or clone the other tensor."
+                )
+
+
+class MicrobatchState:
+    __slots__ = ("_sent", "guard", "transfers")
+
+    def __init__(self) -> None:
+        self.transfers: dict[tuple[int, int, int], Transfer] = {}
+        """The tensors that change device, by sender, receiver and id."""
+        self._sent: dict[int, dict[int, StageInputs]] = {}
+        self.guard = WriteGuard()
+
+    def post(self, sender: int, receiver: int, inputs: StageInputs) -> None:
+        self._sent.setdefault(receiver, {})[sender] = inputs
+
+    def collect(self, receiver: int, take: Callable[[int, Tensor], Tensor] | None) -> StageInputs:
+        """All that was sent to ``receiver``, with each tensor put through ``take(sender, it)``."""
+        collected: StageInputs = {}
+        if take is None:
+            for inputs in self._sent.pop(receiver).values():
+                collected.update(inputs)
+            return collected
+        aliased = self._aliased()
+
+        def guarded(sender: int, tensor: Tensor) -> Tensor:
+            taken = take(sender, tensor)
+            if aliased and taken is not tensor and storage_id(tensor) in aliased:
+                return self.guard.add(countable(taken))
+            return taken
+
+        for sender, inputs in self._sent.pop(receiver).items():
+            collected.update(tree.map_tensors(partial(guarded, sender), inputs))
+        return collected
+
+    def _aliased(self) -> set[int]:
+        sent = [inputs for by_sender in self._sent.values() for inputs in by_sender.values()]
+        under_way = [tensor for inputs in sent for tensor in tree.tensors(inputs)]
+        known = set(map(storage_id, self.guard.tensors))
+        if len(under_way) < 2:
+            return known
+        return known | {key for key, n in Counter(map(storage_id, under_way)).items() if n > 1}
