@@ -91,7 +91,7 @@ class Pipe(Pipeline):
         parts.register_on(self)
         adopt_own_state(module, self)
         options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
-        place(self.partitions, self.devices)
+        place(self.partitions, self.devices, keep_meta=True)
 
     def _set_up(
         self,

@@ -308,10 +308,10 @@ def test_compiled(devices, how):
     assert how == "pipe" or len(runs) >= 12
 
 
-def test_an_error_after_a_move_names_the_move():
+def test_an_error_after_a_move_names_the_move(lazy):
     model = mlp()
     pipe = Pipe(model, [2, 2], devices=ONE_WORKER)
-    model[2].to("meta").register_forward_pre_hook(lambda *_: 1 / 0)
+    model[2].to(lazy).register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError) as caught:
         pipe(torch.randn(2, 4))
     assert "moved after the pipe was built" in printed(caught)

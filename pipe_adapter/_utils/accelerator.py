@@ -121,3 +121,23 @@ def set_rng_state(state: Tensor, device: torch.device) -> None:
 def manual_seed(seed: int, device: torch.device) -> None:
     with selected(device):
         _module(device).manual_seed(seed)
+
+
+# For benchmarks. ``torch.accelerator`` has memory statistics only from torch 2.9 on.
+
+
+def name(device: torch.device) -> str:
+    return _module(device).get_device_name(device)
+
+
+def allocated_bytes(device: torch.device) -> int:
+    return _module(device).memory_allocated(device)
+
+
+def peak_bytes(device: torch.device) -> int:
+    return _module(device).max_memory_allocated(device)
+
+
+def reset_peak(device: torch.device) -> None:
+    synchronize(device)  # Starts the backend, without which it has no statistics.
+    _module(device).reset_peak_memory_stats(device)

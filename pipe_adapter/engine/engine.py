@@ -16,12 +16,13 @@ from pipe_adapter._utils.undo import Lock, Undo, undoing
 from pipe_adapter.engine.survey import ModelSurvey
 from pipe_adapter.engine.trace import Trace
 from pipe_adapter.engine.transfer import Transport
-from pipe_adapter.engine.workers import Steps, Workers
+from pipe_adapter.engine.workers import Setting, Steps, Workers
 from pipe_adapter.schedules import Action, Schedule
 from pipe_adapter.split.devices import physical
 from pipe_adapter.stage.runner import Call
 from pipe_adapter.stage.survey import Traits
 from pipe_adapter.stage.task import current
+from pipe_adapter.stage.thread_state import ThreadState
 
 T = TypeVar("T")
 
@@ -119,7 +120,12 @@ class Engine:
     def _run_on_workers(self, call: Call, schedule: Schedule, steps: Steps) -> None:
         if self.workers is None or self.workers.forked:
             self.workers = Workers(self.devices)
-        state = call.state
+        # Leaving autocast empties a cache that some torch versions share among threads.
+        together = call.state.autocasting
+        self.workers.run(schedule, steps, self.caller_setting(call.state), together=together)
+
+    def caller_setting(self, state: ThreadState) -> Setting:
+        """What gives another thread ``state``, and the streams that this one has now."""
         streams = list(map(accelerator.current_stream, filter(accelerator.has_streams, self.locks)))
 
         def setting(device: torch.device, work: Callable[[], None]) -> None:
@@ -129,8 +135,7 @@ class Engine:
                 with accelerator.selected(device):
                     state.variables.copy().run(work)
 
-        # Leaving autocast empties a cache that some torch versions share among threads.
-        self.workers.run(schedule, steps, setting, together=state.autocasting)
+        return setting
 
 
 def _named_for_profiler(perform: Callable[[Action], None], action: Action) -> None:

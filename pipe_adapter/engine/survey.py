@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter._utils.torch_compat import child_slots, is_persistent, replica, version
 from pipe_adapter._utils.undo import Binding, with_bindings
+from pipe_adapter.split.placement import unloaded_slots
 from pipe_adapter.split.ties import Slot, shared_write_error, tensor_slots
 from pipe_adapter.stage.shared_objects import SharedObject, find_shared_objects
 from pipe_adapter.stage.skip import Skippable
@@ -40,6 +41,11 @@ class ModelSurvey:
 
         bindings = [binding for replicas in self.replicas for binding in replicas]
         self.tensors = with_bindings(bindings, partial(tensor_slots, stages, in_pipes=True))
+        if any(t.is_meta for t, _ in self.tensors) and (empty := unloaded_slots(stages, devices)):
+            raise RuntimeError(
+                f"{empty[0].path} of stage {empty[0].stage} is on the meta device, so it has no "
+                "values yet.\nCall load_checkpoint(path, pipe) first."
+            )
         self.holders = {id(t): {slot.stage for slot in slots} for t, slots in self.tensors}
         """The stages that hold each parameter and buffer, by its id."""
         shared = [pair for pair in self.tensors if len(self.holders[id(pair[0])]) > 1]

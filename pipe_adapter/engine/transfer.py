@@ -12,7 +12,7 @@ that the other side queued could land in front of earlier work, and the stages w
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,15 +27,22 @@ from pipe_adapter.stage.snapshot import is_dense
 class Transfer:
     """A tensor on its way to ``target``. Make one with :meth:`Transport.send`."""
 
-    def __init__(self, transport: "Transport", tensor: Tensor, target: torch.device) -> None:
+    def __init__(
+        self,
+        transport: "Transport",
+        tensor: Tensor,
+        target: torch.device,
+        ready: Event = None,
+        gradient: "_GradientSlot | None" = None,
+    ) -> None:
         self.tensor = tensor
         self._transport = transport
         self._target = target
-        self._gradient: _GradientSlot | None = None
+        self._gradient = gradient
         self._result: Tensor | None = None
         # From the CPU there is no queue to get ahead of, and the receiver's memory can wait.
         is_early = has_streams(tensor.device) and _uses_side_streams(tensor, target)
-        self._copy = transport.start_copy(tensor, target) if is_early else None
+        self._copy = transport.start_copy(tensor, target, ready) if is_early else None
 
     def receive(self) -> Tensor:
         """The tensor on its target, for the current stream there.
@@ -72,62 +79,53 @@ class Transport:
         target: torch.device,
         before_gradient: Callable[[], None] | None = None,
         ahead_of: Sequence[Transfer] = (),
+        ready: Event = None,
     ) -> Transfer:
         """Start moving ``tensor``, in the sender's thread and before it queues later work.
 
         In backward the sender calls ``before_gradient``, then waits for this gradient, and only
-        then for those of the transfers that this one is ``ahead_of``.
+        then for those of the transfers that this one is ``ahead_of``. Whoever sends later
+        than that gives the event after which the tensor was ``ready``.
         """
         if not (_is_tracked(tensor) and _uses_side_streams(tensor, target)):
-            return Transfer(self, tensor, target)
-        later = [transfer.tensor for transfer in ahead_of]
-        source = tensor.device
-        if before_gradient is None or not has_streams(source):
-            return self._transfers(tensor, [target], before_gradient, later)[0]
-        # Autograd makes a node's stream wait for its gradient before the node runs. So this node
-        # gets an empty stream, and queues `before_gradient` on the one that computes.
-        before = partial(_call_on, accelerator.current_stream(source), before_gradient)
-        empty = _side_stream(self._empty, source, source, target)
-        return self._transfers(tensor, [target], before, later, empty)[0]
+            return Transfer(self, tensor, target, ready)
+        source, slot = tensor.device, _GradientSlot()
+        with ExitStack() as stack:
+            if before_gradient is not None and has_streams(source):
+                # Autograd makes a node's stream wait for its gradient before the node runs. So this
+                # node gets an empty stream, and queues that work on the one that computes.
+                computing = accelerator.current_stream(source)
+                before_gradient = partial(_call_on, computing, before_gradient)
+                stack.enter_context(accelerator.using(_stream(self._empty, source, source, target)))
+            (alias,) = _Send.apply(tensor, [slot], before_gradient, *(t.tensor for t in ahead_of))
+        return Transfer(self, alias, target, ready, slot)
 
     def broadcast(self, tensor: Tensor, targets: Sequence[torch.device]) -> list[Transfer]:
         """Send a tensor that several stages use. Their gradients are added in this order."""
-        if len(targets) > 1 and _is_tracked(tensor) and not torch_compat.is_transformed():
-            return self._transfers(tensor, targets)
-        return [self.send(tensor, target) for target in targets]
+        if not _is_tracked(tensor) or torch_compat.is_transformed():
+            return [Transfer(self, tensor, target) for target in targets]
+        slots = [_GradientSlot() for _ in targets]
+        sent = zip(_Send.apply(tensor, slots, None), targets, slots, strict=True)
+        return [Transfer(self, alias, target, None, slot) for alias, target, slot in sent]
 
     def settle(self) -> None:
         """Order whatever the caller does next, such as overwriting an input, after the copies."""
         for (source, _), side in list(self._outgoing.items()):
             accelerator.current_stream(source).wait_event(side.record_event())
 
-    def _transfers(
-        self,
-        tensor: Tensor,
-        targets: Sequence[torch.device],
-        before_gradient: Callable[[], None] | None = None,
-        later: Sequence[Tensor] = (),
-        stream: Stream = None,
-    ) -> list[Transfer]:
-        slots = [_GradientSlot() for _ in targets]
-        with nullcontext() if stream is None else accelerator.using(stream):
-            aliases = _Send.apply(tensor, slots, before_gradient, *later)
-        transfers = [Transfer(self, *pair) for pair in zip(aliases, targets, strict=True)]
-        for transfer, slot in zip(transfers, slots, strict=True):
-            transfer._gradient = slot
-        return transfers
-
-    def start_copy(self, tensor: Tensor, target: torch.device) -> tuple[Tensor, Event]:
+    def start_copy(
+        self, tensor: Tensor, target: torch.device, ready: Event = None
+    ) -> tuple[Tensor, Event]:
         """The copy, and the event before which it must not be used."""
         source, tensor = tensor.device, tensor.detach()
         with ExitStack() as stack:
             if has_streams(source):
-                side = _side_stream(self._outgoing, source, source, target)
-                side.wait_event(accelerator.current_stream(source).record_event())
+                side = _stream(self._outgoing, source, source, target)
+                side.wait_event(ready or accelerator.current_stream(source).record_event())
                 tensor.record_stream(side)
                 stack.enter_context(accelerator.using(side))
             if has_streams(target):
-                side = _side_stream(self._incoming, target, source, target)
+                side = _stream(self._incoming, target, source, target)
                 stack.enter_context(accelerator.using(side))
             # Only pinned memory is copied while the host goes on. Ours, unlike a caller's, stays
             # as it is until then.
@@ -152,7 +150,7 @@ def _call_on(stream: Stream, function: Callable[[], None]) -> None:
         function()
 
 
-def _side_stream(
+def _stream(
     streams: dict[Any, Stream], device: torch.device, source: torch.device, target: torch.device
 ) -> Stream:
     if (source, target) not in streams:

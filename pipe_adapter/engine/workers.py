@@ -42,11 +42,11 @@ class Workers:
             device: SimpleQueue() for device in devices
         }
         self._threads = [
-            threading.Thread(target=_serve, args=(inbox,), name=f"pipe-adapter {d}", daemon=True)
+            threading.Thread(target=serve, args=(inbox,), name=f"pipe-adapter {d}", daemon=True)
             for d, inbox in self._inboxes.items()
         ]
         self._pid = os.getpid()
-        weakref.finalize(self, _stop, list(self._inboxes.values()), self._threads)
+        weakref.finalize(self, stop, list(self._inboxes.values()), self._threads)
         for thread in self._threads:
             thread.start()
 
@@ -86,7 +86,7 @@ class Workers:
             raise execution.errors.pop()  # Popped, so that no cycle keeps activations alive.
 
 
-def _serve(inbox: SimpleQueue[Job | None]) -> None:
+def serve(inbox: SimpleQueue[Job | None]) -> None:
     while (job := inbox.get()) is not None:
         afterwards = job()
         del job  # An idle worker must keep neither the pipe nor its tensors alive.
@@ -94,7 +94,7 @@ def _serve(inbox: SimpleQueue[Job | None]) -> None:
             afterwards()
 
 
-def _stop(inboxes: list[SimpleQueue[Job | None]], threads: list[threading.Thread]) -> None:
+def stop(inboxes: list[SimpleQueue[Job | None]], threads: list[threading.Thread]) -> None:
     for inbox in inboxes:
         inbox.put(None)
     for thread in threads:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.errors import warn
 from pipe_adapter._utils.torch_compat import child_slots
-from pipe_adapter._utils.undo import with_bindings
+from pipe_adapter._utils.undo import Binding, with_bindings
 from pipe_adapter.split.devices import CPU, physical
 from pipe_adapter.split.layers import Pipeline
-from pipe_adapter.split.ties import module_paths, tensor_slots
+from pipe_adapter.split.ties import Slot, module_paths, tensor_slots
 
 _RECORD = "pipe_adapter_stage"
 
@@ -55,17 +55,28 @@ def current_placement(
     return [size for size, _ in runs], [device for _, device in runs]
 
 
-def place(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> None:
-    """Move each stage to its device. A tied tensor stays one tensor, on its first stage's."""
-    held = tensor_slots(stages)
-    for tensor, (first, *_) in held:
-        if tensor.is_meta and devices[first.stage].type != "meta":
-            raise ValueError(
-                f"{first.path} of stage {first.stage} is on the meta device, so it has no values "
-                "to move.\nGive the model real tensors first, for example with "
-                "module.to_empty(device='cpu') and load_state_dict."
-            )
-    nested = [
+def unloaded_slots(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> list[Slot]:
+    """Where a stage that is to compute holds a tensor without values."""
+    metas = [slot for tensor, slots in tensor_slots(stages) if tensor.is_meta for slot in slots]
+    return [slot for slot in metas if devices[slot.stage].type != "meta"]
+
+
+def place(
+    stages: Sequence[nn.Module], devices: Sequence[torch.device], *, keep_meta: bool = False
+) -> None:
+    """Move each stage to its device. A tied tensor stays one tensor, on its first stage's.
+
+    With ``keep_meta``, tensors on the meta device stay there, for ``load_checkpoint`` to fill.
+    """
+    held, unloaded = tensor_slots(stages), unloaded_slots(stages, devices)
+    if unloaded and not keep_meta:
+        raise ValueError(
+            f"{unloaded[0].path} of stage {unloaded[0].stage} is on the meta device, so it has no "
+            "values to move.\nGive the model real tensors first, for example with "
+            "module.to_empty(device='cpu') and load_state_dict."
+        )
+    hidden: list[Binding] = [(slot.table, slot.name, None) for slot in unloaded]
+    hidden += [
         (child_slots(module), name, nn.Identity())
         for stage in stages
         for _, module in module_paths(stage)
@@ -78,7 +89,7 @@ def place(stages: Sequence[nn.Module], devices: Sequence[torch.device]) -> None:
         for stage, device in reversed(list(zip(stages, devices, strict=True))):
             stage.to(physical(device))
 
-    with_bindings(nested, move)
+    with_bindings(hidden, move)
     # A move makes new buffers, and on some backends new parameters, which undoes ties.
     for _, (first, *others) in held:
         for slot in others:
