@@ -13,6 +13,7 @@ from pipe_adapter.fairseq import command as fairseq
 from pipe_adapter.keys.renaming import some
 from pipe_adapter.keys.slots import PIPE_KEY
 from pipe_adapter.split.balance import parse_balance
+from pipe_adapter.state.checksums import check_archive
 from pipe_adapter.state.convert import LAYOUTS, Conversion, convert
 from pipe_adapter.state.safetensors_file import is_safetensors, read_safetensors, write_safetensors
 from pipe_adapter.state.source import Hints
@@ -82,6 +83,7 @@ def _check_paths(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> tuple[Any, dict[str, str]]:
     if is_safetensors(args.old):
         return read_safetensors(args.old)
+    check_archive(args.old)
     return fairseq.read(args.old, trust=args.trust), {}
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipe_adapter.state.entries import MODEL_ENTRIES, apply, collect
+from pipe_adapter.state.entries import MODEL_ENTRIES, collect
 from pipe_adapter.state.folder import current_generation, new_generation
+from pipe_adapter.state.loading import Loader
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.ranks import rank_state
 from pipe_adapter.state.storage import STORAGES
@@ -29,7 +30,7 @@ def save_checkpoint(
     index = {key: encode(value, key, tensors) for key, value in entries.items()}
     with new_generation(Path(path), "torch") as generation:
         STORAGES[generation.storage].write(generation.folder, tensors)
-        generation.write_index(index)
+        generation.finish(index, generation.sum_tensors())
 
 
 def load_checkpoint(
@@ -42,8 +43,8 @@ def load_checkpoint(
     if part := rank_state(pipe):
         part.load(Path(path), optimizer)
         return
-    names = PlainNames(pipe)
-    with current_generation(Path(path)) as generation:
+    with current_generation(Path(path)) as generation, Loader(PlainNames(pipe)) as loader:
         index = generation.read_index()
+        generation.check_tensors()
         keys = [key for key in index if optimizer is not None or key.startswith(MODEL_ENTRIES)]
-        apply(generation.read(index, keys), names, optimizer)
+        loader.load(generation.read(index, keys), optimizer)

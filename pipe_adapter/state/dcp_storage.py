@@ -2,8 +2,9 @@
 
 import pickle
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pipe_adapter._utils.torch_compat import TORCH_VERSION
+from pipe_adapter.state.stored import StoredTensor
 
 _FOLDER = "tensors"
 _PACKAGE = "torch.distributed.checkpoint"
@@ -34,22 +36,32 @@ class DcpStorage:
             writer = dcp.FileSystemWriter(folder / _FOLDER)
             dcp.save(detached, storage_writer=writer, process_group=group, no_dist=group is None)
 
-    def read(self, folder: Path, names: Collection[str]) -> dict[str, Tensor]:
+    def open(self, folder: Path) -> Mapping[str, StoredTensor]:
         with _checkpointing() as dcp:
             with (folder / _FOLDER / ".metadata").open("rb") as file:
                 metadata = _MetadataUnpickler(file).load()
             reader = dcp.FileSystemReader(folder / _FOLDER)
-            reader.read_metadata = lambda *args, **kwargs: metadata
-            forms = {name: metadata.state_dict_metadata[name] for name in names}
-            tensors = {
-                name: torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
-                for name, form in forms.items()
-            }
-            try:
-                dcp.load(tensors, storage_reader=reader, no_dist=True)
-            except dcp.CheckpointException as error:
-                raise ValueError(f"its tensors cannot be read ({_cause(error)})") from error
-        return tensors
+        reader.read_metadata = lambda *args, **kwargs: metadata
+        return {
+            name: StoredTensor(form.size, form.properties.dtype, partial(_read, reader, name, form))
+            for name, form in metadata.state_dict_metadata.items()
+        }
+
+    def check(self, folder: Path) -> None:
+        for tensor in self.open(folder).values():
+            tensor.read()
+
+
+def _read(reader: Any, name: str, form: Any) -> Tensor:
+    tensor = torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
+    with _checkpointing() as dcp:
+        try:
+            # Flattening would compare all the checkpoint's keys, once for every tensor.
+            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+            dcp.load({name: tensor}, storage_reader=reader, planner=planner, no_dist=True)
+        except dcp.CheckpointException as error:
+            raise ValueError(f"its tensors cannot be read ({_cause(error)})") from error
+    return tensor
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -2,7 +2,7 @@
 
 ::
 
-    checkpoint.json           the manifest, which names the current generation
+    checkpoint.json           the manifest, which names the current generation and has its checksums
     data-5f1c09a2b7d34e68/    a generation; a save writes a new one beside it
         index.json            every entry, with names standing in for its tensors
         tensors.pt            the tensors, as the manifest's kind of storage keeps them
@@ -16,12 +16,14 @@ import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pipe_adapter.state import checksums
 from pipe_adapter.state.storage import STORAGES
-from pipe_adapter.state.values import decode, tensor_names
+from pipe_adapter.state.stored import in_memory
+from pipe_adapter.state.values import decode
 
 if sys.platform != "win32":
     import fcntl
@@ -30,28 +32,60 @@ MANIFEST = "checkpoint.json"
 FORMAT = "pipe-adapter checkpoint"
 VERSION = 1
 
+_INDEX = "index.json"
 _GENERATION = re.compile(r"data-[0-9a-f]{16}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Generation:
+    """Where several ranks share the work on the files, each passes its ``rank`` of ``ranks``."""
+
     folder: Path
     storage: str
+    crc32: dict[str, str] = field(default_factory=dict)
+    """Each file's checksum. The first release wrote none."""
 
-    def write_index(self, index: Mapping[str, Any]) -> None:
+    def sum_tensors(self, rank: int = 0, ranks: int = 1) -> dict[str, str]:
+        """Return the checksums of the files that the storage wrote."""
+        return {name: checksums.of_file(self.folder / name) for name in self._files()[rank::ranks]}
+
+    def finish(self, index: Mapping[str, Any], tensor_sums: Mapping[str, str]) -> None:
         lines = (f"{json.dumps(key)}: {json.dumps(data)}" for key, data in index.items())
-        (self.folder / "index.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+        (self.folder / _INDEX).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+        self.crc32 = {_INDEX: checksums.of_json(index), **dict(sorted(tensor_sums.items()))}
+
+    def check_tensors(self, rank: int = 0, ranks: int = 1) -> None:
+        with self._reading():
+            files = self._files()
+            if lost := self.crc32.keys() - {_INDEX, *files}:
+                raise KeyError(min(lost))
+            for name in files[rank::ranks]:
+                if name in self.crc32:
+                    self._compare(name, checksums.of_file(self.folder / name))
+            if not self.crc32 and rank == 0:
+                STORAGES[self.storage].check(self.folder)
 
     def read_index(self) -> dict[str, Any]:
         with self._reading():
-            return dict(json.loads((self.folder / "index.json").read_bytes()))
+            index = dict(json.loads((self.folder / _INDEX).read_bytes()))
+            self._compare(_INDEX, checksums.of_json(index))
+            return index
 
     def read(self, index: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-        """Return these entries of the index, with their tensors."""
+        """Return these entries of the index. The model's own tensors stay in their files."""
         with self._reading():
-            names = tensor_names([index[key] for key in keys])
-            tensors = STORAGES[self.storage].read(self.folder, names)
-            return {key: decode(index[key], tensors.__getitem__) for key in keys}
+            tensors = STORAGES[self.storage].open(self.folder)
+            entries = {key: decode(index[key], tensors.__getitem__) for key in keys}
+            others = {key: entries[key] for key in keys if not key.startswith("model/")}
+            return entries | in_memory(others)
+
+    def _files(self) -> list[str]:
+        found = (p.relative_to(self.folder) for p in self.folder.rglob("*") if p.is_file())
+        return sorted({path.as_posix() for path in found} - {_INDEX})
+
+    def _compare(self, name: str, found: str) -> None:
+        if self.crc32.get(name, found) != found:
+            raise ValueError(f"{name} does not match its checksum")
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -82,6 +116,7 @@ def new_generation(path: Path, storage: str) -> Iterator[Generation]:
                 "version": VERSION,
                 "storage": storage,
                 "data": generation.folder.name,
+                "crc32": generation.crc32,
             }
             # Drafted inside the generation, so that a kill leaves nothing else to sweep.
             draft = generation.folder / MANIFEST
@@ -126,7 +161,9 @@ def _read_manifest(path: Path) -> Generation:
         )
     if not _GENERATION.fullmatch(str(data)):
         raise ValueError(f"{file} is damaged: {data!r} is not the name of a data folder.")
-    return Generation(path / str(data), str(storage))
+    if not isinstance(crc32 := manifest.get("crc32", {}), dict):
+        raise ValueError(f"{file} is damaged: {crc32!r} is not a table of checksums.")
+    return Generation(path / str(data), str(storage), crc32)
 
 
 def _sweep(path: Path) -> None:

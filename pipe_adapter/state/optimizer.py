@@ -1,6 +1,5 @@
 """An optimizer's state and settings, by the names of its parameters in place of their positions."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,22 +92,16 @@ def fit(saved: SavedOptimizer, optimizer: Optimizer, names: Names) -> dict[str, 
 
 
 def restore(optimizer: Optimizer, state_dict: dict[str, Any], recast: set[Tensor]) -> None:
-    """Load what :func:`fit` returned, or leave the optimizer as it was.
+    """Load what :func:`fit` returned. The optimizer may go on using its very tensors.
 
     ``recast`` holds the parameters whose dtype differs from the one that they were saved in.
     """
-    before = optimizer.state, optimizer.param_groups
-    try:
-        # torch would go on using the very tensors, which may be mapped from a file.
-        optimizer.load_state_dict(copy.deepcopy(state_dict))
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        for index, parameter in enumerate(parameters):
-            if index in state_dict["state"] and parameter not in recast:
-                live = optimizer.state[parameter]
-                live.update(_uncast(live, state_dict["state"][index]))
-    except BaseException:
-        optimizer.state, optimizer.param_groups = before
-        raise
+    optimizer.load_state_dict(state_dict)
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for index, parameter in enumerate(parameters):
+        if index in state_dict["state"] and parameter not in recast:
+            live = optimizer.state[parameter]
+            live.update(_uncast(live, state_dict["state"][index]))
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

@@ -1,6 +1,6 @@
 """Save, load and gather the state of a ``DistributedPipe``, of which each rank has a part."""
 
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -17,8 +17,9 @@ from pipe_adapter.distributed.loading import own_entries, sharded_like
 from pipe_adapter.distributed.ties import is_sharded
 from pipe_adapter.keys.renaming import metadata_of, some, tagged, under, with_metadata
 from pipe_adapter.state.dcp_storage import DcpStorage, NotWritten
-from pipe_adapter.state.entries import MODEL_ENTRIES, applying, collect
-from pipe_adapter.state.folder import current_generation, new_generation
+from pipe_adapter.state.entries import MODEL_ENTRIES, collect
+from pipe_adapter.state.folder import Generation, current_generation, new_generation
+from pipe_adapter.state.loading import Loader
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.optimizer import named_state_dict
 from pipe_adapter.state.values import encode, on_cpu
@@ -56,7 +57,10 @@ class RankState:
         self._share = pipe._share
         self._team = pipe._share.team
         self._names = _Names(pipe)
-        self._order = {name: index for index, name in enumerate(pipe._names)}
+        self._place = self._team.rank, self._team.world.size
+        self._layered = self._share.model is None
+        ordered = pipe._names if self._layered else self._share.whole
+        self._order = {name: index for index, name in enumerate(ordered)}
         self._first = {name: tie.names[0] for tie in self._share.ties for name in tie.names}
         self._local = {name: tie.local_names[0] for tie in self._share.ties for name in tie.names}
 
@@ -65,13 +69,15 @@ class RankState:
         tensors: dict[str, Tensor] = {}
         parts = team.gather(call, lambda: self._index(optimizer, tensors))
         with ExitStack() as stack:
+            begun: list[Generation] = []
 
-            def begin() -> Any:
-                return None if team.rank else stack.enter_context(new_generation(path, "dcp"))
+            def begin() -> list[str]:
+                if team.rank == 0:
+                    begun.append(stack.enter_context(new_generation(path, "dcp")))
+                return [generation.folder.name for generation in begun]
 
-            generation = team.gather(call, begin)[0]
-            folder = path / generation.folder.name
-            team.gather(call, partial(_require_shared, folder))
+            folder = path / team.gather(call, begin)[0][0]
+            team.gather(call, partial(require_shared, folder))
             failure = None
             with team.communicating():
                 try:
@@ -80,10 +86,12 @@ class RankState:
                     failure = error
             if failure is not None:
                 raise failure
+            sums = team.gather(call, partial(Generation(folder, "dcp").sum_tensors, *self._place))
 
             def commit() -> None:
-                if team.rank == 0:
-                    generation.write_index(self._merged([parts[rank] for rank in team.row]))
+                for generation in begun:
+                    index = self._merged([parts[rank] for rank in team.row])
+                    generation.finish(index, dict(ChainMap(*sums.values())))
                     stack.close()
 
             team.gather(call, commit)
@@ -103,25 +111,30 @@ class RankState:
         return index
 
     def load(self, path: Path, optimizer: Optimizer | None) -> None:
+        call = _call("load_checkpoint", optimizer)
         with ExitStack() as stack:
+            found: list[Generation] = []
 
-            def load() -> str:
-                with current_generation(path) as generation:
-                    index = generation.read_index()
-                    entries = generation.read(index, self._own_keys(index, optimizer))
-                fitted = self._fitted(entries, optimizer)
-                stack.enter_context(applying(fitted, self._names, optimizer))
-                return generation.folder.name
+            def check() -> str:
+                found.append(stack.enter_context(current_generation(path)))
+                found[0].check_tensors(*self._place)
+                return found[0].folder.name
 
-            if len(set(self._team.gather(_call("load_checkpoint", optimizer), load).values())) > 1:
+            def load() -> None:
+                index = found[0].read_index()
+                entries = found[0].read(index, self._own_keys(index, optimizer))
+                loader = stack.enter_context(Loader(self._names, self._share.unloaded))
+                loader.load(self._fitted(entries, optimizer), optimizer)
+
+            if len(set(self._team.gather(call, check).values())) > 1:
                 raise ValueError(
                     f"the ranks found different checkpoints in {path}.\n"
                     "Give all of them the same folder, on a file system that they share."
                 )
-        self._share.unloaded.clear()
+            self._team.gather(call, load)
 
     def _own_keys(self, index: Mapping[str, Any], optimizer: Optimizer | None) -> list[str]:
-        if strays := [key for key in under(index, "model/") if _layer(key) not in self._order]:
+        if strays := [key for key in under(index, "model/") if self._position(key) < 0]:
             raise RuntimeError(f"Unexpected key(s) in the checkpoint: {some(strays)}.")
         names = {key: key.partition("/")[2] for key in index}
         own = [k for k, n in names.items() if not n or n in self._local or self._share.holds(n)]
@@ -208,11 +221,7 @@ class RankState:
         return {key: merged[key] for key in keys}
 
     def _position(self, name: str) -> int:
-        return self._order.get(_layer(name), -1)
-
-
-def _layer(name: str) -> str:
-    return name.partition(".")[0]
+        return self._order.get(name.partition(".")[0] if self._layered else name, -1)
 
 
 def _call(name: str, optimizer: Optimizer | None) -> str:
@@ -229,10 +238,10 @@ def _received(group: Any, rank: int) -> Any:
     return box[0]
 
 
-def _require_shared(folder: Path) -> None:
+def require_shared(folder: Path) -> None:
     # Listing it makes a network file system look again.
     if not (folder.parent.is_dir() and folder in folder.parent.iterdir()):
         raise FileNotFoundError(
-            f"rank 0 began a checkpoint, but it does not show in {folder.parent}.\n"
+            f"rank 0 began to save, but its folder does not show in {folder.parent}.\n"
             "Give all ranks the same folder, on a file system that they share."
         )

@@ -1,12 +1,14 @@
 """Where a checkpoint keeps its tensors. The manifest names the kind."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
 
+from pipe_adapter.state.checksums import check_archive
 from pipe_adapter.state.dcp_storage import DcpStorage
+from pipe_adapter.state.stored import StoredTensor
 from pipe_adapter.state.torch_file import read_torch, write_torch
 from pipe_adapter.state.values import on_cpu
 
@@ -15,8 +17,11 @@ class Storage(Protocol):
     def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         """Write the tensors, which may be on any device, into ``folder``."""
 
-    def read(self, folder: Path, names: Collection[str]) -> dict[str, Tensor]:
-        """Return these tensors, whole and on the CPU. It must work without a process group."""
+    def open(self, folder: Path) -> Mapping[str, Tensor | StoredTensor]:
+        """Return the tensors, whole, but mapped or not yet read. It needs no process group."""
+
+    def check(self, folder: Path) -> None:
+        """Raise ValueError for such damage as shows without the manifest's checksums."""
 
 
 class TorchStorage:
@@ -25,9 +30,11 @@ class TorchStorage:
     def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         write_torch(folder / "tensors.pt", on_cpu(dict(tensors), copy_all=False))
 
-    def read(self, folder: Path, names: Collection[str]) -> dict[str, Tensor]:
-        tensors = read_torch(folder / "tensors.pt")
-        return {name: tensors[name] for name in names}
+    def open(self, folder: Path) -> Mapping[str, Tensor]:
+        return read_torch(folder / "tensors.pt")
+
+    def check(self, folder: Path) -> None:
+        check_archive(folder / "tensors.pt")
 
 
 STORAGES: dict[str, Storage] = {"torch": TorchStorage(), "dcp": DcpStorage()}

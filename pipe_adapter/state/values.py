@@ -88,10 +88,3 @@ def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
         case dict():
             raise ValueError(f"unknown kind of value {data}")
     return data
-
-
-def tensor_names(data: Any) -> list[str]:
-    """List the tensors that encoded ``data`` refers to."""
-    names: list[str] = []
-    decode(data, names.append)
-    return names

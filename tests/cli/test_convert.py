@@ -288,3 +288,10 @@ def test_a_foreign_file(refuse, tmp_path, write, message):
 def test_bad_arguments(refuse, model, arguments, message):
     torch.save(saved("torch", model, [3, 4]), "old.pt")
     assert message in refuse(f"old.pt {arguments}")
+
+
+def test_a_bad_checksum_is_not_replaced_by_a_good_one(refuse, tmp_path):
+    torch.save({"0.weight": torch.full((64,), 65, dtype=torch.uint8)}, "old.pt")
+    old = tmp_path / "old.pt"
+    old.write_bytes(old.read_bytes().replace(b"A" * 64, b"A" * 63 + b"C"))
+    assert "is damaged" in refuse("old.pt new.pt")

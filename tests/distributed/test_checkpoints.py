@@ -1,4 +1,5 @@
 import copy
+import json
 import os
 import pickle
 import signal
@@ -202,11 +203,27 @@ def save_once(path):
     save_checkpoint(path, DistributedPipe(make_model(), [2, 2]))
 
 
+def load_damaged(path):
+    pipe = DistributedPipe(make_model(1), [2, 2])
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        load_checkpoint(path, pipe)
+    assert_same_state(pipe, make_model(1))
+
+
 def test_damaged_files_are_reported(tmp_path):
     run_on(2, save_once, path=tmp_path)
     model = make_model(1)
     before = copy.deepcopy(model.state_dict())
     (part, _), (metadata,) = tmp_path.rglob("*.distcp"), tmp_path.rglob(".metadata")
+    whole = part.read_bytes()
+    part.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    run_on(2, load_damaged, path=tmp_path)
+    with pytest.raises(ValueError, match=r"damaged.*distcp does not match its checksum"):
+        load_checkpoint(tmp_path, model)
+
+    manifest = json.loads((tmp_path / "checkpoint.json").read_text())
+    del manifest["crc32"]  # As the first release wrote it.
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
     for file, content, match in [
         (part, part.read_bytes()[:100], "tensors cannot be read"),
         (metadata, metadata.read_bytes()[:100], "metadata cannot be read"),

@@ -198,12 +198,54 @@ def test_lazy_layers_take_their_shapes_from_the_checkpoint(tmp_path):
     assert_same(model.state_dict(), source.state_dict())
 
 
-def test_a_model_on_the_meta_device_is_refused(tmp_path):
-    save_checkpoint(tmp_path, numbered())
-    with pytest.raises(ValueError, match="to_empty"):
-        load_checkpoint(tmp_path, numbered().to("meta"))
+def test_a_failed_load_leaves_lazy_layers_lazy(tmp_path):
+    source = nn.Sequential(linear(), nn.BatchNorm1d(WIDTH), linear())
+    save_checkpoint(tmp_path, source)
+    model = nn.Sequential(nn.LazyLinear(1), nn.LazyBatchNorm1d(), nn.Linear(1, 2))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_checkpoint(tmp_path, model)
+    assert model[0].has_uninitialized_params() and model[1].has_uninitialized_params()
+    assert model(torch.randn(5, 7)).shape == (5, 2)
+
+
+needs_swapping = pytest.mark.skipif(
+    not hasattr(torch.utils, "swap_tensors"), reason="needs torch 2.3"
+)
+
+
+def emptied(make_model):
+    with torch.device("meta"):
+        return make_model()
+
+
+@needs_swapping
+@each("make_model", MODELS)
+def test_a_model_on_the_meta_device_resumes(tmp_path, make_model):
+    source = make_model()
+    expected = groups(source.parameters())
+    train(source, expected, range(1))
+    save_checkpoint(tmp_path, source, expected)
+
+    model = emptied(make_model)
     with pytest.raises(ValueError, match="no values yet"):
-        save_checkpoint(tmp_path, numbered().to("meta"))
+        save_checkpoint(tmp_path, model)
+    load_checkpoint(tmp_path, model, optimizer := groups(model.parameters()))
+    train(source, expected, range(1, 3))
+    train(model, optimizer, range(1, 3))
+    assert_same(model.state_dict(), source.state_dict())
+
+
+@needs_swapping
+def test_a_failed_load_leaves_a_model_on_the_meta_device(tmp_path):
+    save_checkpoint(tmp_path, nn.Sequential(linear(), linear()))
+    model = emptied(lambda: nn.Sequential(linear(), nn.Linear(WIDTH, 1)))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_checkpoint(tmp_path, model)
+    model[1] = emptied(linear)
+    model[1].register_buffer("table", torch.empty(3, device="meta"), persistent=False)
+    with pytest.raises(ValueError, match=r'no checkpoint holds "1\.table"'):
+        load_checkpoint(tmp_path, model)
+    assert all(parameter.is_meta for parameter in model.parameters())
 
 
 def test_an_object_is_refused_before_anything_is_written(tmp_path):

@@ -1,6 +1,9 @@
 import json
 import os
+import random
+import re
 import signal
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -131,10 +134,42 @@ def test_a_damaged_checkpoint(tmp_path, name, kept):
     assert value_in(tmp_path) == 2
 
 
+@pytest.mark.parametrize("name", ["index.json", "tensors.pt", "../checkpoint.json"])
+def test_no_flipped_bit_changes_a_value(tmp_path, name):
+    source = filled(1, width=8)
+    save_checkpoint(tmp_path, source)
+    file = generations(tmp_path)[0] / name
+    content, draws, refusals = file.read_bytes(), random.Random(0), 0
+    for _ in range(60):
+        damaged = bytearray(content)
+        damaged[draws.randrange(len(content))] ^= 1 << draws.randrange(8)
+        file.write_bytes(damaged)
+        model, expected = filled(-1, width=8), source
+        try:
+            load_checkpoint(tmp_path, model)
+        except ValueError as error:
+            assert re.search("is damaged|Upgrade", str(error))
+            expected, refusals = filled(-1, width=8), refusals + 1
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert refusals > 50
+
+
+def test_a_checkpoint_without_checksums_has_those_of_its_archive(tmp_path):
+    save_checkpoint(tmp_path, filled(1))
+    manifest = json.loads((tmp_path / "checkpoint.json").read_text())
+    del manifest["crc32"]
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
+    assert value_in(tmp_path) == 1
+    file = generations(tmp_path)[0] / "tensors.pt"
+    file.write_bytes(file.read_bytes().replace(struct.pack("<f", 1), struct.pack("<f", 4), 1))
+    with pytest.raises(ValueError, match="is damaged"):
+        value_in(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2(.|\n)*Upgrade"),
+        ({"version": 9}, "format version 9(.|\n)*Upgrade"),
         ({"storage": "tape"}, "storage 'tape'(.|\n)*Upgrade"),
         ({"data": "../elsewhere"}, "not the name of a data folder"),
         ({"format": "other"}, "another program wrote it"),
