@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipe_adapter import skip as skip
+    from pipe_adapter.batch.markers import PreChunked as PreChunked
     from pipe_adapter.batch.microbatch import Chunk as Chunk
     from pipe_adapter.batch.microbatch import NoChunk as NoChunk
     from pipe_adapter.compat.hook import install as install
@@ -35,6 +36,7 @@ _HOMES = {
     "NoChunk": "batch.microbatch",
     "Pipe": "pipe",
     "Plan": "planning",
+    "PreChunked": "batch.markers",
     "convert_state_dict": "state",
     "convert_to_balance": "partition",
     "full_optimizer_state_dict": "state",
