@@ -27,8 +27,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from pipe_adapter import Pipe, Plan, plan
 from pipe_adapter.bench import models
+from pipe_adapter.planning.api import profiler_for
 from pipe_adapter.planning.planner import Planner
-from pipe_adapter.planning.survey import Survey
 
 Case = tuple[nn.Sequential, Tensor, Tensor]
 
@@ -226,16 +226,18 @@ CASES: dict[str, Callable[[], Case]] = {
 
 def recomputing_all(case: Case, planned: Plan) -> Plan:
     """The same split with every layer recomputed, which few limits would force."""
-    survey = Survey(case[0], (case[1],), {}, measure=False)
-    planner = Planner(survey, len(planned.balance), None, planned.schedule, "adam")
-    problem = planner.problem(planned.chunks)
-    stages, start = [], 0
-    for index, stage in enumerate(planned.stages):
-        count = len(stage.layers)
-        model = problem.stage(len(planned.stages) - index, start, start + count)
-        stages.append(replace(stage, memory=model.memory(range(count)), checkpoint=stage.layers))
-        start += count
-    return replace(planned, stages=stages, checkpoint=survey.names)
+    profiler = profiler_for(case[0], (case[1],), {}, None, False, planned.schedule)
+    problem = Planner(profiler, planned.schedule, "adam").problem(planned.chunks)
+    count = max(planned.devices) + 1
+    devices = map(
+        problem.device, problem.spans(planned.balance, count), problem.workload.moments(count)
+    )
+    memories = [d.memory([i for i, c in enumerate(d.costs) if c.recomputable]) for d in devices]
+    stages = [
+        replace(stage, memory=memories[device], checkpoint=stage.layers)
+        for stage, device in zip(planned.stages, planned.devices, strict=True)
+    ]
+    return replace(planned, stages=stages, checkpoint=profiler.names)
 
 
 def tightened(case: Case, planned: Plan) -> Plan | None:

@@ -13,38 +13,49 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipe_adapter._utils.files import replacing
 from pipe_adapter.batch.microbatch import Chunk
+from pipe_adapter.blocks.huggingface import is_pretrained
 from pipe_adapter.cli.main import CommandError
-from pipe_adapter.planning import Plan, report
-from pipe_adapter.planning.memory import OPTIMIZERS
-from pipe_adapter.planning.planner import SCHEDULES, Planner, check_torch
-from pipe_adapter.planning.survey import LayerError, Survey
+from pipe_adapter.planning import Plan, pretrained, report
+from pipe_adapter.planning.api import check_torch, profiler_for
+from pipe_adapter.planning.planner import MOST_CHUNKS, PLANNED, Planner
+from pipe_adapter.planning.profiling.profiler import LayerError
+from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, stage_devices
 from pipe_adapter.split.balance import parse_balance
 from pipe_adapter.split.devices import parse_devices
 
+_EXAMPLE = "example: pipe-adapter plan openai-community/gpt2 --input 32x1024 --memory 8GiB"
+_HOW_TO_NAME_CODE = "Write MODULE:NAME or FILE.py:NAME for a function, such as my_module:build."
 _PICTURES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLE
     add = parser.add_argument
-    add("model", help="MODULE:NAME or FILE.py:NAME, a function that returns an nn.Sequential")
+    add(
+        "model",
+        help="a Hugging Face model's name or folder; or MODULE:NAME or FILE.py:NAME, a function "
+        "that returns a model",
+    )
     add(
         "--input",
         action="append",
         required=True,
-        metavar="SHAPE[:DTYPE]",
-        help="the whole batch, such as 32x512:int64 (default: the weights' dtype); may repeat",
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="the whole batch, such as 32x512:int64, or labels=32:int64 for a keyword; may repeat",
     )
-    add("--stages", type=int, help="the number of stages (default: as many as --balance has)")
-    add("--memory", metavar="SIZE", help="such as 24GiB, or one for each stage: 16GiB,24GiB")
-    add("--chunks", type=int, help="the number of micro-batches (default: chosen for you)")
-    add("--schedule", choices=SCHEDULES, default="1f1b", help="train_step is 1f1b, pipe(x) gpipe")
+    add("--stages", type=int, help="the number of devices (default: the fewest that fit --memory)")
+    add("--memory", metavar="SIZE", help="such as 24GiB, or one for each device: 16GiB,24GiB")
+    add("--chunks", type=int, help=f"micro-batches, up to {MOST_CHUNKS} (default: chosen for you)")
+    add("--schedule", choices=PLANNED, default="1f1b", help="default: 1f1b; pipe(x) is gpipe")
+    add("--blocks", metavar="NAME", help="the list of blocks to cut between (default: found)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="convert the weights to this")
     add("--optimizer", choices=list(OPTIMIZERS), default="adam", help="default: adam")
     add("--autocast", choices=["bfloat16", "float16"], help="plan for mixed precision")
     add("--batch-dim", type=int, default=0, metavar="DIM", help="where the inputs' batch is")
@@ -64,9 +75,8 @@ def main(args: argparse.Namespace) -> int:
         inputs = list(map(_parse_input, args.input))
         # What the user's code prints must not end up in the JSON.
         with redirect_stdout(sys.stderr), _importing_nearby(args.model):
-            module = _build(args.model, args.measure)
-            sample = tuple(Chunk(_blank(*form, module), args.batch_dim) for form in inputs)
-            ours, theirs = _plans(module, sample, stages, args)
+            module = _model(args)
+            ours, theirs = _plans(module, _sample(inputs, module, args), stages, args)
 
     if args.json:
         print(json.dumps(report.as_json(ours, theirs), indent=2))
@@ -81,15 +91,17 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _plans(
-    module: Any, sample: tuple[Any, ...], stages: int, args: argparse.Namespace
+    module: Any, sample: dict[int | str, Any], stages: int | None, args: argparse.Namespace
 ) -> tuple[Plan, Plan | None]:
-    survey = Survey(module, sample, {}, args.measure)
-    planner = Planner(survey, stages, args.memory, args.schedule, args.optimizer)
-    balance = args.balance and parse_balance(args.balance, len(survey.layers))
+    inputs = tuple(value for key, value in sample.items() if isinstance(key, int))
+    kwargs = {key: value for key, value in sample.items() if isinstance(key, str)}
+    profiler = profiler_for(module, inputs, kwargs, args.blocks, args.measure, args.schedule)
+    planner = Planner(profiler, args.schedule, args.optimizer)
+    balance = args.balance and parse_balance(args.balance, len(profiler.layers))
     dtype = args.autocast and getattr(torch, args.autocast)
     with torch.autocast(parse_devices(None, 1)[0].type, dtype, enabled=dtype is not None):
-        ours = planner.best(args.chunks)
-        return ours, planner.judge(balance, ours.chunks) if balance else None
+        ours = planner.best(stages, args.memory, args.chunks)
+        return ours, planner.judge(balance, ours) if balance else None
 
 
 @contextmanager
@@ -100,35 +112,76 @@ def _reported(*kinds: type[Exception]) -> Iterator[None]:
         raise CommandError(str(error)) from error
 
 
-def _stage_count(args: argparse.Namespace) -> int:
+def _stage_count(args: argparse.Namespace) -> int | None:
     if args.balance is None:
-        if args.stages is None:
-            raise CommandError("say how many stages there are, for example with --stages 4.")
+        if args.stages is None and args.memory is None:
+            raise CommandError(
+                "say how many stages there are, as in --stages 4, or how much memory each has, "
+                "as in --memory 24GiB."
+            )
         return args.stages
-    count = len(parse_balance(args.balance))
-    if args.stages not in (None, count):
+    count, each = len(parse_balance(args.balance)), len(stage_devices(args.schedule, 1))
+    if count % each:
+        raise CommandError(f"{args.schedule} needs an even number of stages in --balance.")
+    if args.stages not in (None, count // each):
         raise CommandError(
             f"--balance has {count} stage(s), but --stages is {args.stages}. Leave --stages out."
         )
-    return count
+    return count // each
 
 
-def _parse_input(text: str) -> tuple[list[int], torch.dtype | None]:
-    shape, _, name = text.strip().partition(":")
+class _InputSpec(NamedTuple):
+    name: str
+    shape: list[int]
+    dtype: torch.dtype | None
+
+
+def _parse_input(text: str) -> _InputSpec:
+    keyword, _, form = text.strip().rpartition("=")
+    shape, _, name = form.partition(":")
     dtype = vars(torch).get(name.removeprefix("torch."))
     sizes = re.split("[xX,\N{MULTIPLICATION SIGN}]", shape)
     if not all(re.fullmatch(r"\s*[1-9]\d{0,17}\s*", size) for size in sizes):
         raise CommandError(f"--input {text!r} is no shape. Write it like 32x512 or 32x512:int64.")
     if name and not isinstance(dtype, torch.dtype):
         raise CommandError(f"--input {text!r} names no dtype. Use one such as float32 or int64.")
-    return [int(size) for size in sizes], dtype
+    return _InputSpec(keyword.strip(), [int(size) for size in sizes], dtype)
 
 
-def _blank(shape: list[int], dtype: torch.dtype | None, module: Any) -> Tensor:
+def _sample(specs: list[_InputSpec], module: Any, args: argparse.Namespace) -> dict[int | str, Any]:
+    """The inputs by position or by keyword."""
     weights = module.parameters() if isinstance(module, nn.Module) else ()
-    dtype = dtype or next((w.dtype for w in weights if w.is_floating_point()), None)
-    with _reported(RuntimeError):  # More elements than torch can count.
-        return torch.empty(shape, dtype=dtype, device="meta")
+    floating = next((weight.dtype for weight in weights if weight.is_floating_point()), None)
+    sample: dict[int | str, Any] = {}
+    for position, (name, shape, dtype) in enumerate(specs):
+        if is_pretrained(module):
+            name = name or ("" if position else module.main_input_name)
+            dtype = dtype or pretrained.dtype_of(name)
+        with _reported(RuntimeError):  # More elements than torch can count.
+            blank = torch.empty(shape, dtype=dtype or floating, device="meta")
+        sample[name or position] = Chunk(blank, args.batch_dim)
+    if is_pretrained(module):
+        return pretrained.usual_keywords(module, sample, args.schedule == INFERENCE) | sample
+    return sample
+
+
+def _model(args: argparse.Namespace) -> Any:
+    spec, dtype = args.model, args.dtype and getattr(torch, args.dtype)
+    if _names_code(spec):
+        module = _build(spec, args.measure)
+    else:
+        module = _calling(
+            lambda: pretrained.from_configuration(spec, dtype),
+            f"reading the configuration of {spec!r}",
+            f"\nName a Hugging Face model or its folder. {_HOW_TO_NAME_CODE}",
+        )
+    return module.to(dtype) if dtype and isinstance(module, nn.Module) else module
+
+
+def _names_code(spec: str) -> bool:
+    if os.path.exists(spec) and not spec.endswith(".py"):
+        return False
+    return ":" in spec or spec.endswith(".py") or os.path.exists(f"{spec}.py")
 
 
 @contextmanager
@@ -147,8 +200,7 @@ def _build(spec: str, real: bool) -> nn.Module:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise CommandError(
-            f"{spec!r} does not say which function builds the model.\n"
-            "Write MODULE:NAME or FILE.py:NAME, such as my_module:build."
+            f"{spec!r} does not say which function builds the model.\n{_HOW_TO_NAME_CODE}"
         )
     home = _calling(lambda: _load(source), f"importing {source}")
     try:

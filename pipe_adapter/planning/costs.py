@@ -3,12 +3,13 @@
 Nothing here names a layer's position, so equal layers have equal costs and are solved once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 
-class Holding(NamedTuple):
+class PersistentTensor(NamedTuple):
     """Memory that a stage needs once, however many of its layers use it."""
 
     kind: Literal["parameter", "gradient", "buffer", "keyword"]
@@ -20,23 +21,36 @@ class Holding(NamedTuple):
     """Whether no earlier layer uses it. The first user's stage owns a tied weight."""
 
 
-class Taken(NamedTuple):
+def each_once(tensors: Iterable[PersistentTensor]) -> list[PersistentTensor]:
+    """Count a tied tensor once, as its first user has it."""
+    tensors = list(tensors)
+    ties = {tensor.tie: tensor for tensor in reversed(tensors) if tensor.tie is not None}
+    return [tensor for tensor in tensors if tensor.tie is None] + list(ties.values())
+
+
+def total_size(tensors: Iterable[PersistentTensor], *kinds: str) -> int:
+    return sum(tensor.size for tensor in tensors if tensor.kind in kinds)
+
+
+class LayerInput(NamedTuple):
     """A tensor that a layer is given, as its input or through a skip connection."""
 
     age: int
     """How many layers earlier it was made."""
     slot: int
-    """Its place among what that layer gives."""
+    """Its place among that layer's outputs."""
     size: int
     needs_gradient: bool
     kept: bool
+    copied: bool = True
+    """Whether recomputing the layer takes a copy of it."""
 
 
-class Given(NamedTuple):
+class LayerOutput(NamedTuple):
     """A tensor that a layer returns or stashes."""
 
     storage: int
-    """Below ``len(takes)``, it shares memory with that input. Equal numbers share memory."""
+    """Below ``len(inputs)``, it shares memory with that input. Equal numbers share memory."""
     storage_size: int
     size: int
     needs_gradient: bool
@@ -58,11 +72,11 @@ class BackwardPeak(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCost:
-    holdings: tuple[Holding, ...]
-    takes: tuple[Taken, ...]
-    gives: tuple[Given, ...]
+    persistent: tuple[PersistentTensor, ...]
+    inputs: tuple[LayerInput, ...]
+    outputs: tuple[LayerOutput, ...]
     inner: int
-    """Kept for backward, apart from inputs and outputs."""
+    """Kept for backward, apart from inputs and outputs. In inference, its keys and values."""
     cache: int
     """Made in forward and shared by all micro-batches, such as autocast's copies of weights."""
     forward_peak: int
@@ -78,6 +92,12 @@ class LayerCost:
     forward_time: int
     backward_time: int
     """Both times are in nanoseconds if they were measured, and otherwise in FLOPs."""
+    weights_time: int = 0
+    """The part of ``backward_time`` that a split backward leaves for its weights' half."""
+    postponed: int = 0
+    """The gradients that a split backward keeps for that half."""
+    recomputable: bool = True
+    """False for the loss, and for a model's own code between its blocks."""
 
     @property
     def time(self) -> int:
@@ -86,22 +106,23 @@ class LayerCost:
     @cached_property
     def saved(self) -> int:
         """All that it keeps for backward. A neighbour may keep the same input or output."""
-        return self._saved_own + sum(taken.size for taken in self.takes if taken.kept)
+        return self.saved_own + sum(taken.size for taken in self.inputs if taken.kept)
 
     @property
     def temporaries(self) -> int:
         """The most that it needs at once beyond its inputs and what it keeps."""
-        return max(self.forward_peak, self.backward.whole) - self._saved_own
+        return max(self.forward_peak, self.backward.whole) - self.saved_own
 
-    @property
-    def _saved_own(self) -> int:
-        fresh = (g for g in self.gives if g.kept and g.storage >= len(self.takes))
+    @cached_property
+    def saved_own(self) -> int:
+        """The same without its inputs."""
+        fresh = (g for g in self.outputs if g.kept and g.storage >= len(self.inputs))
         return self.inner + sum({given.storage: given.storage_size for given in fresh}.values())
 
     @cached_property
     def input_size(self) -> int:
         """What it keeps instead if it is recomputed: a copy of its inputs."""
-        return sum(taken.size for taken in self.takes)
+        return sum(taken.size for taken in self.inputs if taken.copied)
 
     def holds(self, kind: str) -> int:
-        return sum(holding.size for holding in self.holdings if holding.kind == kind)
+        return total_size(self.persistent, kind)

@@ -1,23 +1,20 @@
-"""Predict a stage's peak memory from its layers' costs, as the engine runs them.
+"""Predict a device's peak memory from its layers' costs, as the engine runs them.
 
-A step's peak comes in one of three phases::
-
-    first backward   every micro-batch in flight, and the gradients made so far
-    later backward   all the gradients, and the micro-batches still in flight
-    optimizer step   all the gradients and the optimizer's temporaries, but no activations
+Each stage has a footprint for one micro-batch. The schedule says how many micro-batches each stage
+holds while one of them works, and the peak is the worst of those moments, or the optimizer's step.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from pipe_adapter.planning.costs import LayerCost
-from pipe_adapter.planning.flow import Flow, Storage
+from pipe_adapter.planning.costs import each_once, total_size
+from pipe_adapter.planning.footprint import Footprint, StageModel
+from pipe_adapter.planning.workload import Moment, Workload
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One stage's memory in bytes: the peak, and the most that it holds of each kind."""
+    """One device's memory in bytes: the peak, and the most that it holds of each kind."""
 
     peak: int
     parameters: int
@@ -25,137 +22,69 @@ class Memory:
     gradients: int
     optimizer: int
     activations: int
-    """What is kept for backward, for all micro-batches in flight."""
+    """What is kept for backward, or in inference the cache, for all micro-batches in flight."""
     temporaries: int
     """What the peak has beyond the other kinds."""
 
 
-class Optimizer(NamedTuple):
-    states: int
-    """Tensors that it keeps for each trained parameter."""
-    temporaries: int
-    """Tensors that it makes while it updates one."""
+class DeviceModel:
+    """The stages of one device, and the ``moments`` of the schedule at which it is fullest."""
 
+    def __init__(
+        self, stages: Sequence[StageModel], moments: Collection[Moment], workload: Workload
+    ) -> None:
+        self._stages, self._moments = stages, moments
+        self.costs = [cost for stage in stages for cost in stage.costs]
+        held = each_once(tensor for stage in stages for tensor in stage.persistent)
+        self.parameter_count = sum(tensor.elements for tensor in held)
+        casts = sum(cost.cache for cost in self.costs)
+        self._parameters = total_size(held, "parameter", "buffer") + casts
+        self._gradients = sum(stage.gradients for stage in stages)
+        self._batch = total_size(held, "keyword") + sum(s.batch + s.joined for s in stages)
+        self._in_transit = sum(stage.in_transit for stage in stages)
 
-OPTIMIZERS = {
-    "adam": Optimizer(2, 2),
-    "adamw": Optimizer(2, 2),
-    "adagrad": Optimizer(1, 1),
-    "rmsprop": Optimizer(1, 1),
-    "momentum": Optimizer(1, 0),
-    "sgd": Optimizer(0, 0),
-}
-
-
-class Training(NamedTuple):
-    """How the model is trained, as far as memory goes."""
-
-    schedule: str
-    chunks: int
-    optimizer: Optimizer
-    foreach: bool
-    """Whether the optimizer updates all parameters at once, as it does on a GPU."""
-
-    def in_flight(self, depth: int) -> int:
-        return self.chunks if self.schedule == "gpipe" else min(self.chunks, depth)
-
-
-class Position(NamedTuple):
-    """What a stage's place in the pipe adds to the costs of its layers."""
-
-    depth: int
-    """The stages from this one to the end, or the micro-batches if those are fewer."""
-    last: bool
-    batch: int
-    """The size of the whole input, on the first stage."""
-    lingering: int
-    """Skipped values and their gradients that distant stages have yet to release."""
-
-
-class StageModel:
-    """The layers of one stage. The last stage's end with the loss."""
-
-    def __init__(self, costs: Sequence[LayerCost], training: Training, position: Position) -> None:
-        self._training, self._in_flight = training, training.in_flight(position.depth)
-        self._count_holdings(costs, position.batch)
-        self._flow = Flow(costs, holds_cuts=training.schedule == "1f1b", lead=position.depth - 1)
-        self._in_transit = self._flow.in_transit + position.lingering
-        self._layers = self._flow.layers
-        self._joined = self._loss_peak = 0
-        if position.last and training.schedule == "gpipe":
-            # pipe(x) joins the outputs, and the loss then works on the whole batch at once.
-            loss = self._layers.pop().cost
-            self._joined = training.chunks * loss.input_size
-            self._loss_peak = training.chunks * max(loss.input_size, loss.backward.whole)
-
-    def _count_holdings(self, costs: Sequence[LayerCost], batch: int) -> None:
-        held = [holding for cost in costs for holding in cost.holdings]
-        ties = {holding.tie: holding for holding in reversed(held) if holding.tie is not None}
-        held = [holding for holding in held if holding.tie is None] + list(ties.values())
-
-        def total(*kinds: str) -> int:
-            return sum(holding.size for holding in held if holding.kind in kinds)
-
-        optimizer = self._training.optimizer
-        trained = [h for h in held if h.kind == "gradient" and h.first]
-        owned = sum(holding.size for holding in trained)
-        self.parameter_count = sum(holding.elements for holding in held)
-        self._parameters = total("parameter", "buffer") + sum(cost.cache for cost in costs)
-        self._gradients = total("gradient")
+        optimizer = workload.optimizer
+        trained = [t for t in held if t.kind == "gradient" and t.first and workload.trains]
+        owned = sum(tensor.size for tensor in trained)
         self._optimizer = optimizer.states * owned
-        self._batch = batch + total("keyword")
         self._update = max(
-            optimizer.temporaries * max((holding.size for holding in trained), default=0),
-            owned if self._training.foreach and optimizer.temporaries else 0,
+            optimizer.temporaries * max((tensor.size for tensor in trained), default=0),
+            owned if workload.foreach and optimizer.temporaries else 0,
             # A tied weight's owner receives the other stages' gradients, and sums them.
-            2 * sum(holding.size for holding in trained if holding.tie is not None),
+            2 * sum(tensor.size for tensor in trained if tensor.tie is not None),
         )
 
-    def memory(self, recomputed: Collection[int]) -> Memory:
-        """The stage's memory if the layers at these positions are recomputed."""
-        kept = set(self._flow.received)
-        held = _size(kept)
-        first = later = snapshots = 0
-        for index, layer in enumerate(self._layers):
-            cost = layer.cost
-            forward = held + _size(layer.around - kept) + cost.forward_peak
-            below = held + layer.waiting
-            if index in recomputed and cost.saves_anything:
-                held += cost.input_size
-                snapshots += layer.snapshot
-                # The second run makes its own outputs, and its own casts of the weights.
-                below += cost.input_size * (1 + cost.writes_input) + cost.cache + layer.sent
-                forward = max(forward + cost.input_size, below + layer.incoming + cost.forward_peak)
-                edge = layer.returned
-            else:
-                inputs = _size(layer.kept_inputs - kept)
-                below += inputs
-                held += cost.inner + inputs + _size(layer.kept_outputs - kept - layer.kept_inputs)
-                kept |= layer.kept_inputs | layer.kept_outputs
-                edge = layer.returned + layer.sent
-            if layer.held_outputs:
-                held += _size(layer.held_outputs - kept)
-                kept |= layer.held_outputs
-            later = max(later, forward, below + cost.backward.given(edge) + layer.summing)
-            below += layer.later_gradients
-            first = max(first, forward, below + cost.first_backward.given(edge))
-        return self._summed(held, first, later, self._parameters + snapshots)
+    def by_stage(self, positions: Collection[int]) -> list[list[int]]:
+        """Turn ``positions`` in :attr:`costs` into positions in each stage."""
+        found, start = [], 0
+        for stage in self._stages:
+            stop = start + len(stage.costs)
+            found.append(sorted(at - start for at in positions if start <= at < stop))
+            start = stop
+        return found
 
-    def _summed(self, held: int, first: int, later: int, parameters: int) -> Memory:
-        """``held`` is what a waiting micro-batch keeps, and the next two are the working one's."""
-        flying = self._in_flight
-        still_flying = min(flying, self._training.chunks - 1)
-        around = self._in_transit + self._joined  # The joined output has a gradient too.
-        phases = [
-            flying * held + self._loss_peak,
-            (flying - 1) * held + first + around,
-            (still_flying - 1) * held + later + around + self._gradients if still_flying else 0,
-            self._gradients + self._update,
-        ]
-        peak = parameters + self._optimizer + self._batch + self._joined + max(phases)
-        kinds = (parameters, self._gradients, self._optimizer, flying * held)
+    def memory(self, recomputed: Collection[int]) -> Memory:
+        """The device's memory if the layers at these positions are recomputed."""
+        footprints = list(map(StageModel.footprint, self._stages, self.by_stage(recomputed)))
+        moments = [self._at(moment, footprints) for moment in self._moments]
+        activations, working = map(max, zip(*moments, strict=True))
+        phases = (working, activations + self._stages[-1].loss_peak, self._gradients + self._update)
+        parameters = self._parameters + sum(footprint.snapshots for footprint in footprints)
+        peak = parameters + self._optimizer + self._batch + max(phases)
+        kinds = (parameters, self._gradients, self._optimizer, activations)
         return Memory(peak, *kinds, temporaries=max(0, peak - sum(kinds)))
 
-
-def _size(storages: set[Storage]) -> int:
-    return sum(size for _, _, size in storages) if storages else 0
+    def _at(self, moment: Moment, footprints: Sequence[Footprint]) -> tuple[int, int]:
+        """The activations at ``moment``, and the peak of all that comes and goes in a step."""
+        kind, working, loads = moment
+        waiting = gradients = 0
+        for stage, footprint, load in zip(self._stages, footprints, loads, strict=True):
+            waiting += load.held * footprint.held + load.postponed * footprint.postponed
+            gradients += stage.gradients * load.has_gradients
+        own, is_first = footprints[working], not loads[working].has_gradients
+        if kind == "forward":
+            return waiting + own.held, waiting + gradients + own.forward
+        others = waiting + gradients + self._in_transit
+        if kind == "backward":
+            return waiting + own.held, others + (own.first_backward if is_first else own.backward)
+        return waiting + own.postponed, others + (own.first_weights if is_first else own.weights)

@@ -1,4 +1,4 @@
-"""Draw plans: each stage's memory against its limit, and its share of the work."""
+"""Draw plans: each device's memory against its limit, and its share of the work."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from pipe_adapter.planning.report import KINDS, layer_span, work_shares
-from pipe_adapter.planning.result import Plan
+from pipe_adapter.planning.result import KINDS, Plan, device_rows
 from pipe_adapter.planning.units import unit_for
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
@@ -18,7 +17,7 @@ _NAME_WIDTH = 28
 
 def draw(plans: Mapping[str, Plan]) -> Figure:
     """One row of two charts for each plan, under its title and on the same scales."""
-    stages = [stage for plan in plans.values() for stage in plan.stages]
+    stages = [row.stage for plan in plans.values() for row in device_rows(plan)]
     unit = unit_for(max(stage.memory.peak for stage in stages))
     figure = Figure(figsize=(10, 0.6 + 1.1 * len(plans) + 0.36 * len(stages)), layout="constrained")
     rows = figure.subplots(len(plans), 2, squeeze=False, sharex="col", width_ratios=[3, 1])
@@ -30,7 +29,7 @@ def draw(plans: Mapping[str, Plan]) -> Figure:
         heading = f"{title}: {plan.chunks} micro-batches, {plan.idle:.0%} idle{slower}"
         memory.set_title(heading, loc="left", fontweight="bold")
         for axes in (memory, work):
-            axes.set_ylim(len(plan.stages) - 0.4, -0.6)
+            axes.set_ylim(max(plan.devices) + 0.6, -0.6)
             axes.spines[["top", "right"]].set_visible(False)
     rows[-1][0].set_xlabel(f"Predicted memory ({unit[0]})")
     rows[-1][1].set_xlabel("Share of the work")
@@ -40,28 +39,29 @@ def draw(plans: Mapping[str, Plan]) -> Figure:
 
 
 def _draw_memory(axes: Any, plan: Plan, unit: int) -> None:
-    places = range(len(plan.stages))
+    rows = device_rows(plan)
+    stages, places = [row.stage for row in rows], range(len(rows))
     left = [0.0] * len(places)
     for kind, colour in zip(KINDS, _COLOURS, strict=True):
-        widths = [getattr(stage.memory, kind) / unit for stage in plan.stages]
+        widths = [getattr(stage.memory, kind) / unit for stage in stages]
         axes.barh(places, widths, 0.7, left, color=colour, label=kind)
         left = [start + width for start, width in zip(left, widths, strict=True)]
-    peaks = [stage.memory.peak / unit for stage in plan.stages]
+    peaks = [stage.memory.peak / unit for stage in stages]
     axes.plot(peaks, places, "kD", markersize=5, label="peak")
-    if limits := [stage.limit / unit for stage in plan.stages if stage.limit is not None]:
+    if limits := [stage.limit / unit for stage in stages if stage.limit is not None]:
         ends = [place - 0.5 for place in places], [place + 0.5 for place in places]
         axes.vlines(limits, *ends, color=_LIMIT_COLOUR, linewidth=2, label="limit")
     labels = [
-        f"{index}: {_shortened(layer_span(stage))}"
-        + f" ({len(stage.checkpoint)} recomputed)" * bool(stage.checkpoint)
-        for index, stage in enumerate(plan.stages)
+        f"{index}: {_shortened(row.layers)}"
+        + f" ({row.recomputed} recomputed)" * bool(row.recomputed)
+        for index, row in enumerate(rows)
     ]
     axes.set_yticks(places, labels, parse_math=False)  # A layer's name is text, even with a "$".
-    axes.set_ylabel("Stage: layers")
+    axes.set_ylabel("Device: layers")
 
 
 def _draw_work(axes: Any, plan: Plan) -> None:
-    shares = work_shares(plan)
+    shares = [row.work for row in device_rows(plan)]
     bars = axes.barh(range(len(shares)), shares, 0.7, color="#555555")
     axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=3)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

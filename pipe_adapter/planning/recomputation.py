@@ -1,31 +1,29 @@
-"""Choose which layers of one stage to recompute."""
+"""Choose which layers of one device to recompute."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pipe_adapter.planning.costs import LayerCost
-from pipe_adapter.planning.memory import Memory, StageModel
+from pipe_adapter.planning.memory import DeviceModel, Memory
 
 _TRIES = 8
 
 
-class Choice(NamedTuple):
+class _Choice(NamedTuple):
     recomputed: frozenset[int]
     memory: Memory
 
 
-def choose(
-    stage: StageModel, costs: Sequence[LayerCost], kinds: Sequence[int], limit: float
-) -> Choice:
-    """Layers that bring the stage under ``limit``, none of which could be left out.
+def choose(device: DeviceModel, kinds: Sequence[int], limit: float) -> _Choice:
+    """Layers that bring the device under ``limit``, none of which could be left out.
 
     If none do, it returns the choice that comes nearest. Equal costs have equal ``kinds``.
     """
     tried = []
-    for layers in _growing_lists(costs):
-        tried.append(Choice(frozenset(layers), stage.memory(frozenset(layers))))
+    for layers in _growing_lists(device.costs):
+        tried.append(_Choice(frozenset(layers), device.memory(frozenset(layers))))
         if tried[-1].memory.peak <= limit:
-            return _thinned(stage, tried[-1], layers, kinds, limit)
+            return _thinned(device, tried[-1], layers, kinds, limit)
     return min(tried, key=lambda choice: choice.memory.peak)
 
 
@@ -34,7 +32,7 @@ def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
     yield []
     if any(cost.scripted for cost in costs):  # The engine then recomputes nothing in the stage.
         return
-    gains = {index: cost.saved - cost.input_size for index, cost in enumerate(costs)}
+    gains = {i: cost.saved - cost.input_size for i, cost in enumerate(costs) if cost.recomputable}
     # An earlier layer comes first among equals, since its activations wait the longest.
     order = sorted(
         (index for index, gain in gains.items() if gain > 0),
@@ -44,13 +42,14 @@ def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
     for count in range(stride, len(order), stride):
         yield order[:count]
     # With one micro-batch in flight, the last layer's activations are needed again at once.
-    yield [index for index in order if index != len(costs) - 1]
+    last = max(gains, default=None)
+    yield [index for index in order if index != last]
     yield order
 
 
 def _thinned(
-    stage: StageModel, choice: Choice, order: list[int], kinds: Sequence[int], limit: float
-) -> Choice:
+    device: DeviceModel, choice: _Choice, order: list[int], kinds: Sequence[int], limit: float
+) -> _Choice:
     """Keep the activations of as many layers as the limit allows, dearest first."""
     refused = set()
     for index in reversed(order):
@@ -60,8 +59,8 @@ def _thinned(
         if setting in refused:
             continue
         fewer = choice.recomputed - {index}
-        if (memory := stage.memory(fewer)).peak <= limit:
-            choice = Choice(fewer, memory)
+        if (memory := device.memory(fewer)).peak <= limit:
+            choice = _Choice(fewer, memory)
         else:
             refused.add(setting)
     return choice

@@ -1,15 +1,13 @@
-"""What ``plan`` returns."""
+"""What ``plan`` returns. Pickles name these classes, and lack any field that has a default."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
-from pipe_adapter.planning import report
-from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.memory import Memory
-from pipe_adapter.planning.problem import Problem
-from pipe_adapter.planning.survey import Survey
-from pipe_adapter.split.balance import cut
+from pipe_adapter.planning.units import format_count, format_size, unit_for
+from pipe_adapter.planning.workload import INFERENCE, stage_devices
+
+KINDS = ("parameters", "gradients", "optimizer", "activations", "temporaries")
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class StagePlan:
+    """``parameter_count``, ``memory`` and ``limit`` are those of the stage's whole device."""
+
     layers: list[str]
     checkpoint: list[str]
     parameter_count: int
@@ -49,7 +49,8 @@ class StagePlan:
 class Plan:
     """A way to cut a model, and what it is predicted to cost. Print it for a table.
 
-    ``balance``, ``chunks`` and ``checkpoint`` are the arguments of ``Pipe`` by those names.
+    ``balance``, ``devices``, ``chunks``, ``checkpoint`` and ``schedule`` are the arguments of
+    ``Pipe`` and ``apply_pipeline`` by those names.
     """
 
     balance: list[int]
@@ -60,73 +61,166 @@ class Plan:
     measured: bool
     stages: list[StagePlan]
     layers: list[LayerPlan]
+    alternatives: tuple["Plan", ...] = ()
+    """The same devices and micro-batches under each other schedule, whether it fits or not."""
+    _simulated_step: float | None = None
+    _module_stages: Mapping[str, int] | None = None
+    """None for an ``nn.Sequential``, whose modules are its layers."""
+    _blocks: str | list[str] | None = None
+
+    @property
+    def devices(self) -> list[int]:
+        """Each stage's device, numbered from 0."""
+        count = len(self.stages) // len(stage_devices(self.schedule, 1))
+        return list(stage_devices(self.schedule, count))
+
+    @property
+    def device_map(self) -> dict[str, int]:
+        """Each module's device, for ``from_pretrained(..., device_map=...)``."""
+        own = {name: index for index, stage in enumerate(self.stages) for name in stage.layers}
+        devices = self.devices
+        return {name: devices[stage] for name, stage in (self._module_stages or own).items()}
+
+    @property
+    def fits(self) -> bool:
+        return all(stage.fits for stage in self.stages)
+
+    @property
+    def best(self) -> "Plan":
+        """The fastest of this plan and its ``alternatives``, among those that fit."""
+        return min((self, *self.alternatives), key=lambda plan: (not plan.fits, plan.step))
 
     @property
     def step(self) -> float:
         """The predicted length of a step: in seconds if ``measured``, and otherwise in FLOPs."""
         times = [stage.time for stage in self.stages]
-        return sum(times) + (self.chunks - 1) * max(times)
+        return self._simulated_step or sum(times) + (self.chunks - 1) * max(times)
 
     @property
     def idle(self) -> float:
-        """The share of a step in which the average stage waits."""
-        busy = self.chunks * sum(stage.time for stage in self.stages) / len(self.stages)
+        """The share of a step in which the average device waits."""
+        busy = self.chunks * sum(stage.time for stage in self.stages) / len(set(self.devices))
         return max(0.0, 1 - busy / self.step)
 
     def __repr__(self) -> str:
-        return report.describe(self)
+        step = f"Predicted step: {self.step:.3g} s. " if self.measured else ""
+        basis = "measured times" if self.measured else "FLOPs"
+        return "\n".join(
+            [
+                *_device_table(self),
+                "",
+                *_schedule_table(self),
+                f"{step}Predicted idle share: {self.idle:.0%}, from {basis}.",
+                self._call(),
+            ]
+        )
+
+    def _call(self) -> str:
+        """The line of code that carries the plan out."""
+        is_sequential = self._module_stages is None
+        options: dict[str, object] = {"balance": self.balance}
+        if len(set(self.devices)) < len(self.stages):
+            options["devices"] = self.devices
+        options |= {"chunks": self.chunks, "checkpoint": self.checkpoint}
+        if not is_sequential and self.checkpoint in ([], [layer.name for layer in self.layers]):
+            options["checkpoint"] = "always" if self.checkpoint else "never"
+        if self.schedule not in ("1f1b", "gpipe", INFERENCE):
+            options["schedule"] = self.schedule
+        if self.batch_dim and is_sequential:
+            options["batch_dim"] = self.batch_dim
+        if self._blocks is not None:
+            options["blocks"] = self._blocks
+        start = "Pipe(module" if is_sequential else "apply_pipeline(model"
+        return f"{start}, {', '.join(f'{name}={value!r}' for name, value in options.items())})"
 
 
-def assemble(
-    survey: Survey, problem: Problem, balance: list[int], limits: Sequence[int] | None
-) -> Plan:
-    outcomes = problem.outcomes(balance, limits or [float("inf")] * len(balance))
-    stages = [
-        StagePlan(
-            layers=list(names),
-            checkpoint=[names[position] for position in sorted(outcome.recomputed)],
-            parameter_count=outcome.parameter_count,
-            memory=outcome.memory,
-            limit=limits[index] if limits else None,
-            time=outcome.time / 1e9 if survey.measure else outcome.time,
-        )
-        for index, (names, outcome) in enumerate(
-            zip(cut(survey.names, balance), outcomes, strict=True)
-        )
-    ]
-    return Plan(
-        balance=balance,
-        chunks=problem.training.chunks,
-        checkpoint=[name for stage in stages for name in stage.checkpoint],
-        batch_dim=survey.batch_dim,
-        schedule=problem.training.schedule,
-        measured=survey.measure,
-        stages=stages,
-        layers=_layers(survey, problem),
+@dataclass(frozen=True)
+class DeviceRow:
+    """A device, as the table and the picture show it."""
+
+    layers: str
+    recomputed: int
+    work: float
+    stage: StagePlan
+
+
+def device_rows(plan: Plan) -> list[DeviceRow]:
+    devices, total = plan.devices, sum(stage.time for stage in plan.stages)
+    rows = []
+    for device in range(max(devices) + 1):
+        own = [stage for stage, on in zip(plan.stages, devices, strict=True) if on == device]
+        layers = ", ".join(_layer_range(stage.layers) for stage in own)
+        work = sum(stage.time for stage in own) / total
+        rows.append(DeviceRow(layers, sum(len(stage.checkpoint) for stage in own), work, own[0]))
+    return rows
+
+
+def _layer_range(layers: list[str]) -> str:
+    first, last = (name if name.isprintable() else repr(name) for name in (layers[0], layers[-1]))
+    if len(layers) == 1:
+        return first
+    return f"{first}..{last.removeprefix(first.rpartition('.')[0] + '.')}"
+
+
+def _device_table(plan: Plan) -> list[str]:
+    unit, size = unit_for(max(stage.memory.peak for stage in plan.stages))
+    devices = device_rows(plan)
+    what = "stage" if len(devices) == len(plan.stages) else "device"
+    kinds = (
+        "weights",
+        "grads",
+        "optim",
+        "cache" if plan.schedule == INFERENCE else "saved",
+        "temp",
     )
-
-
-def _layers(survey: Survey, problem: Problem) -> list[LayerPlan]:
-    costs = problem.costs[:-1]
-    rows = zip(survey.names, survey.layers, costs, _crossing(costs), strict=True)
-    return [
-        LayerPlan(
-            name=name,
-            type=type(layer).__name__,
-            parameters=cost.holds("parameter"),
-            gradients=cost.holds("gradient"),
-            optimizer=cost.holds("gradient") * problem.training.optimizer.states,
-            saved=cost.saved,
-            temporaries=cost.temporaries,
-            crossing=crossing,
-            flops=cost.flops,
+    rows, overflows = [[what, "layers", "redo", "params", *kinds, "peak", "limit", "work"]], []
+    for index, device in enumerate(devices):
+        stage = device.stage
+        rows.append(
+            [
+                str(index),
+                device.layers,
+                str(device.recomputed),
+                format_count(stage.parameter_count),
+                *(f"{getattr(stage.memory, kind) / size:.2f}" for kind in (*KINDS, "peak")),
+                "-" if stage.limit is None else f"{stage.limit / size:.2f}",
+                f"{device.work:.0%}",
+            ]
         )
-        for name, layer, cost, crossing in rows
+        if stage.limit is not None and not stage.fits:
+            over = format_size(stage.memory.peak - stage.limit)
+            overflows.append(f"{what.title()} {index} is over its limit by {over}.")
+    call = {"gpipe": "a call and its backward", INFERENCE: "no gradients"}
+    heading = (
+        f"{len(plan.stages)} stage(s), {plan.chunks} micro-batch(es), {plan.schedule} "
+        f"({call.get(plan.schedule, 'train_step')}). Memory is in {unit}; redo counts "
+        "recomputed layers."
+    )
+    return [heading, "", *_aligned(rows, left=1), *overflows]
+
+
+def _schedule_table(plan: Plan) -> list[str]:
+    if not plan.alternatives:
+        return []
+    unit, size = unit_for(max(stage.memory.peak for stage in plan.stages))
+    rows = [["schedule", "step", "idle", "redo", f"peak {unit}", "fits"]]
+    for each in (plan, *plan.alternatives):
+        peak = max(stage.memory.peak for stage in each.stages) / size
+        figures = (f"{each.step / plan.step:.2f}", f"{each.idle:.0%}", str(len(each.checkpoint)))
+        shown = figures if each.fits else ("-",) * len(figures)
+        rows.append([each.schedule, *shown, f"{peak:.2f}", "yes" if each.fits else "no"])
+    best = plan.best
+    line = "." if best is plan else f":\n{best._call()}"
+    return [*_aligned(rows, left=0), "", f"The fastest that fits is {best.schedule}{line}", ""]
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The column number ``left`` holds text, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if position == left else cell.rjust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
     ]
-
-
-def _crossing(costs: Sequence[LayerCost]) -> list[int]:
-    changes = [sum(given.size for given in cost.gives) for cost in costs]
-    for index, cost in enumerate(costs[1:], 1):
-        changes[index] -= cost.input_size
-    return list(accumulate(changes))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 StageCost = Callable[[int, int, int], float]  # From (stage, start, stop); inf rules it out.
 
 
-class _Split(NamedTuple):
+class _Prefix(NamedTuple):
     """The first few stages. Among equals, the least ``squares`` marks the most even."""
 
     dearest: float
@@ -21,13 +21,13 @@ class _Split(NamedTuple):
     squares: float
     balance: tuple[int, ...]
 
-    def extended(self, layers: int, cost: float) -> "_Split":
+    def extended(self, layers: int, cost: float) -> "_Prefix":
         dearest, total, squares, balance = self
-        return _Split(max(dearest, cost), total + cost, squares + cost**2, (*balance, layers))
+        return _Prefix(max(dearest, cost), total + cost, squares + cost**2, (*balance, layers))
 
 
 @dataclass(frozen=True)
-class Search:
+class CutSearch:
     """Exact searches over every balance. At least one must have a finite cost.
 
     ``floor`` is a quick lower bound on ``cost``, and never falls when a stage gains a layer.
@@ -48,7 +48,7 @@ class Search:
         No balance may have a sum below ``least_total``.
         """
 
-        def step(split: _Split) -> float:
+        def step(split: _Prefix) -> float:
             return split.total + (chunks - 1) * split.dearest
 
         splits, tried = self._first_found()
@@ -59,23 +59,23 @@ class Search:
             splits += self._under(cap, tried)
         return list(min(splits, key=step).balance)
 
-    def _first_found(self) -> tuple[list[_Split], int]:
+    def _first_found(self) -> tuple[list[_Prefix], int]:
         """Raise the cap until some splits come under it. Returns them and the cap."""
         failed, cap = 0, 1
         while not (splits := self._under(cap, failed)):
             failed, cap = cap, math.ceil(cap * 1.1)
         return splits, cap
 
-    def _under(self, cap: float, above: float) -> list[_Split]:
+    def _under(self, cap: float, above: float) -> list[_Prefix]:
         """The splits with no stage over ``cap`` that no other beats on both maximum and sum.
 
         A maximum counts as ``above`` at least, which leaves far fewer to tell apart.
         """
         earliest = self._earliest_starts(cap)
-        ending_at = {0: [_Split(above, 0, 0, ())]} if earliest[0] == 0 else {}
+        ending_at = {0: [_Prefix(above, 0, 0, ())]} if earliest[0] == 0 else {}
         for stage in range(self.stages):
             last = self.layers - (self.stages - 1 - stage)
-            reached: dict[int, list[_Split]] = {}
+            reached: dict[int, list[_Prefix]] = {}
             for start, splits in ending_at.items():
                 for stop in range(max(start + 1, earliest[stage + 1]), last + 1):
                     if self.floor(stage, start, stop) > cap:
@@ -97,8 +97,8 @@ class Search:
         return bisect_left(range(stop), True, key=lambda at: self.floor(stage, at, stop) <= cap)
 
 
-def _unbeaten(splits: list[_Split]) -> list[_Split]:
-    front: list[_Split] = []
+def _unbeaten(splits: list[_Prefix]) -> list[_Prefix]:
+    front: list[_Prefix] = []
     for split in sorted(splits):
         if not front or split.total < front[-1].total:
             front.append(split)

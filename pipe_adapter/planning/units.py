@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+from torch import Tensor
+
 from pipe_adapter.split.balance import as_list
 
 Size = int | float | str
@@ -15,8 +17,13 @@ for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
 
 
-def parse_limits(value: Size | Iterable[Size], stages: int) -> list[int]:
-    """Return each stage's limit in bytes, from one value or from one per stage."""
+def size_of(tensor: Tensor) -> int:
+    """The bytes in a dense copy of ``tensor``."""
+    return tensor.numel() * tensor.element_size()
+
+
+def parse_limits(value: Size | Iterable[Size], stages: int | None) -> list[int]:
+    """Return the limit in bytes for each of ``stages``, or with None as many as there are."""
     items: list[Any]
     if isinstance(value, str):
         items = value.split(",")
@@ -28,6 +35,7 @@ def parse_limits(value: Size | Iterable[Size], stages: int) -> list[int]:
             )
     else:
         items = [value] if isinstance(value, Real) else as_list(value, "memory_limit", "['8GiB']")
+    stages = stages or len(items) or 1
     if len(items) not in (1, stages):
         raise ValueError(
             f"there are {len(items)} memory limits for {stages} stage(s).\n"

@@ -69,10 +69,21 @@ def test_a_file_is_built_on_the_meta_device(run):
 @needs_plan
 def test_the_json_format(run):
     report = json.loads(run(f"{USUAL} --balance 1,5 --chunks 4 --json")[1])
-    assert list(report) == ["version", "time_unit", "plan", "yours", "layers"]
+    assert list(report) == [
+        "version",
+        "time_unit",
+        "plan",
+        "yours",
+        "layers",
+        "alternatives",
+        "best",
+    ]
     assert (report["version"], report["time_unit"]) == (1, "flops")
     ours, theirs = report["plan"], report["yours"]
-    assert " ".join(ours) == "balance chunks checkpoint batch_dim schedule step idle stages"
+    assert (
+        " ".join(ours)
+        == "balance chunks checkpoint batch_dim schedule step idle stages devices device_map"
+    )
     stage = ours["stages"][0]
     assert " ".join(stage) == "layers checkpoint parameter_count memory limit time fits"
     assert (
@@ -135,7 +146,7 @@ def test_the_picture(run, tmp_path):
         ("no_such_model:build --input 8 --stages 2", "No module named 'no_such_model'"),
         ("planned_model:make --input 8 --stages 2", "planned_model has no 'make'"),
         ("planned_model:broken --input 8 --stages 2", "raised KeyError: 'width'"),
-        ("planned_model:linear --input 8 --stages 2", "must be an nn.Sequential"),
+        ("planned_model:linear --input 8 --stages 2", "no ModuleList or Sequential"),
     ],
 )
 def test_bad_input(run, line, message):

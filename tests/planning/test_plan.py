@@ -221,7 +221,7 @@ class TestChoice:
         free = plan(model, x, stages=2, chunks=4)
         planned = plan(model, x, stages=2, chunks=4, memory_limit=[peaks(free)[0] - 1, "1GiB"])
         assert len(planned.checkpoint) == 1
-        assert planned.step > free.step
+        assert planned.stages[0].time > free.stages[0].time
         plain = copy.deepcopy(model)
         pipe = eval(str(planned).splitlines()[-1], {"Pipe": Pipe, "module": model})
         assert (pipe.balance, pipe.chunks, pipe.checkpoint) == ([3, 3], 4, planned.checkpoint)
@@ -264,7 +264,9 @@ class TestChoice:
 
             return Apply(run)
 
-        monkeypatch.setattr("pipe_adapter.planning.trial.Trial._now", lambda _: clock[0])
+        monkeypatch.setattr(
+            "pipe_adapter.planning.profiling.layer_run.LayerRun._now", lambda _: clock[0]
+        )
         model, x = nn.Sequential(*map(taking, [900, 300, 300, 300])), torch.ones(4, 2)
         with pytest.raises(RuntimeError, match=r"(?s)Layer '0' \(Apply\) cannot.*measure=True"):
             plan(model, x, stages=2)
@@ -302,14 +304,14 @@ class TestErrors:
     @pytest.mark.parametrize(
         ("change", "error", "message"),
         [
-            ({"module": nn.Linear(2, 2)}, TypeError, "must be an nn.Sequential"),
+            ({"module": nn.Linear(2, 2)}, ValueError, "no ModuleList or Sequential"),
             ({"module": nn.Sequential(nn.LazyLinear(2))}, ValueError, "0.weight belongs to a lazy"),
             ({"sample": ()}, ValueError, "needs a sample batch"),
             ({"sample": ((4, 16),)}, ValueError, "needs a sample batch"),
             ({"sample": (torch.ones(0, 16),)}, ValueError, "at least one row"),
             ({"stages": 3}, ValueError, "between 1 and 2 stages"),
             ({"chunks": 0}, ValueError, "chunks must be at least 1"),
-            ({"schedule": "zb"}, ValueError, "schedule must be one of '1f1b', 'gpipe'"),
+            ({"schedule": "zb"}, ValueError, "schedule must be one of 'gpipe', '1f1b'"),
             ({"optimizer": "lion"}, ValueError, "optimizer must be one of 'adam'"),
         ],
     )

@@ -2,22 +2,32 @@
 
 import math
 import random
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipe_adapter.planning.costs import BackwardPeak, Given, Holding, LayerCost, Taken
-from pipe_adapter.planning.memory import OPTIMIZERS, Training
-from pipe_adapter.planning.problem import Problem
+from pipe_adapter.planning.costs import (
+    BackwardPeak,
+    LayerCost,
+    LayerInput,
+    LayerOutput,
+    PersistentTensor,
+)
+from pipe_adapter.planning.cuts import best_balance, fewest_devices
+from pipe_adapter.planning.problem import Problem, StageSpan
+from pipe_adapter.planning.solver import partition
+from pipe_adapter.planning.workload import OPTIMIZERS, Workload, stage_devices
+from pipe_adapter.schedules import SCHEDULES, StageTimes, simulate
 from tests.planning.test_solver import every_balance
 
 
 def layer(weights, inner, inputs, outputs, time, keeps=(True, False)):
     peak = BackwardPeak(inner + inputs + 2 * outputs, inner + inputs)
     return LayerCost(
-        holdings=(Holding("parameter", weights), Holding("gradient", weights)),
-        takes=(Taken(1, 0, inputs, True, keeps[0]),),
-        gives=(Given(1, outputs, outputs, True, keeps[1], False),),
+        persistent=(PersistentTensor("parameter", weights), PersistentTensor("gradient", weights)),
+        inputs=(LayerInput(1, 0, inputs, True, keeps[0]),),
+        outputs=(LayerOutput(1, outputs, outputs, True, keeps[1], False),),
         inner=inner,
         cache=0,
         forward_peak=inner + outputs,
@@ -29,11 +39,13 @@ def layer(weights, inner, inputs, outputs, time, keeps=(True, False)):
         flops=3 * time,
         forward_time=time,
         backward_time=2 * time,
+        weights_time=time,
+        postponed=outputs,
     )
 
 
 @st.composite
-def problems(draw):
+def problems(draw, schedules=("1f1b", "gpipe")):
     """A problem, and limits about those at which recomputation matters."""
     rng = random.Random(draw(st.integers(0, 10**9)))
     count = rng.randint(2, 8)
@@ -48,18 +60,19 @@ def problems(draw):
         )
         for index in range(count)
     ]
-    costs.append(layer(0, sizes[count], sizes[count], 1, 1))
-    schedule, chunks = rng.choice(["1f1b", "gpipe"]), rng.randint(1, 6)
-    problem = Problem(costs, Training(schedule, chunks, OPTIMIZERS["adam"], False), batch=5)
-    stages = rng.randint(1, min(count, 4))
-    free = problem.outcomes(problem.best_balance([math.inf] * stages), [math.inf] * stages)
+    costs = [[cost] for cost in costs]
+    costs[-1].append(replace(layer(0, sizes[count], sizes[count], 1, 1), recomputable=False))
+    schedule, chunks = rng.choice(schedules), rng.randint(1, 6)
+    problem = Problem(costs, Workload(schedule, chunks, OPTIMIZERS["adam"], False), batch=5)
+    stages = rng.randint(1, min(count // len(stage_devices(schedule, 1)), 4))
+    free = problem.outcomes(best_balance(problem, [math.inf] * stages), [math.inf] * stages)
     most = max(outcome.memory.peak for outcome in free) * rng.uniform(0.5, 1)
     return problem, [int(most * rng.choice([1, 1, 0.8, 1.3])) for _ in range(stages)]
 
 
 def step(problem, balance, limits):
     times = [outcome.time for outcome in problem.outcomes(balance, limits)]
-    return sum(times) + (problem.training.chunks - 1) * max(times)
+    return sum(times) + (problem.workload.chunks - 1) * max(times)
 
 
 def fitting(problem, limits):
@@ -71,7 +84,7 @@ def fitting(problem, limits):
 @given(problems())
 def test_the_cuts_match_brute_force(case):
     problem, limits = case
-    balance, others = problem.best_balance(limits), fitting(problem, limits)
+    balance, others = best_balance(problem, limits), fitting(problem, limits)
     if others:
         assert balance in others
         assert step(problem, balance, limits) == min(step(problem, b, limits) for b in others)
@@ -87,17 +100,40 @@ def test_the_stage_count_matches_brute_force(case):
     problem, limits = case
     counts = range(len(limits) + 1, problem.layers + 1)
     expected = next((n for n in counts if fitting(problem, [limits[0]] * n)), None)
-    assert problem.stages_that_fit(limits[0], more_than=len(limits)) == expected
+    assert fewest_devices(problem, limits[0], more_than=len(limits)) == expected
 
 
 @settings(max_examples=200)
 @given(problems())
 def test_no_recomputed_layer_could_be_kept(case):
     problem, limits = case
+    limit = limits[0] * len(limits)
     for depth in (1, 3):
-        outcome = problem.outcome(depth, 0, problem.layers, limits[0] * len(limits))
-        stage = problem.stage(depth, 0, problem.layers)
-        assert stage.memory(outcome.recomputed) == outcome.memory
-        if outcome.memory.peak <= limits[0] * len(limits):
-            for index in outcome.recomputed:
-                assert stage.memory(outcome.recomputed - {index}).peak > limits[0] * len(limits)
+        outcome = problem.outcome_alone(depth, 0, problem.layers, limit)
+        span, recomputed = StageSpan(depth, 0, problem.layers), set(outcome.stages[0].recomputed)
+        device = problem.device([span], problem.workload.moments_at(depth))
+        assert device.memory(recomputed) == outcome.memory
+        if outcome.memory.peak <= limit:
+            assert all(device.memory(recomputed - {index}).peak > limit for index in recomputed)
+
+
+@given(problems(["interleaved", "zero_bubble", "zero_bubble_v"]))
+def test_the_local_search_does_no_worse_than_even_stages(case):
+    problem, limits = case
+    balance = best_balance(problem, limits)
+    even = partition(problem.times, len(balance))
+    assert sum(balance) == problem.layers and min(balance) >= 1
+    assert max(0, problem.excess(balance, limits)) <= max(0, problem.excess(even, limits))
+    if problem.excess(even, limits) <= 0:
+        assert problem.simulation(balance, limits).step <= problem.simulation(even, limits).step
+
+
+@given(st.sampled_from(SCHEDULES), st.integers(1, 5), st.integers(1, 12))
+def test_the_fullest_moments_hold_what_the_simulation_holds(schedule, count, chunks):
+    workload = Workload(schedule, chunks, OPTIMIZERS["sgd"], False)
+    devices = stage_devices(schedule, count)
+    peaks = simulate(workload.actions(count), devices, [StageTimes(1, 1)] * len(devices)).peak
+    for device, moments in enumerate(workload.moments(count)):
+        waiting = (sum(load.held + load.postponed for load in m.loads) for m in moments)
+        assert 1 + max(waiting) == peaks[device]
+        assert not workload.goes_by_depth or moments == workload.moments_at(count - device)

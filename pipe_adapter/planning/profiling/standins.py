@@ -1,7 +1,7 @@
 """Run a layer on stand-ins for its tensors, and leave the layer itself as it was."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,10 +11,10 @@ from pipe_adapter._utils.torch_compat import buffer_slots, parameter_slots
 
 
 @contextmanager
-def standing_in(layer: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replace each tensor of ``layer`` with ``make(tensor)``, and undo all changes on leaving.
+def standing_in(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replace each tensor of ``modules`` with ``make(tensor)``, and undo all changes on leaving.
 
-    That covers what the layer sets on itself as it runs, such as a counter or a cached mask.
+    That covers what a layer sets on itself as it runs, such as a counter or a cached mask.
     A copy of the layer would not do: hooks and compiled wrappers would still call the original.
     """
     made: dict[int, Tensor] = {}
@@ -28,7 +28,7 @@ def standing_in(layer: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[
         return made[id(tensor)]
 
     with ExitStack() as undo:
-        for module in list(layer.modules()):
+        for module in modules:
             state = vars(module)
             undo.callback(_restore, state, dict(state))
             state.update({name: _replaced(value, replace) for name, value in state.items()})

@@ -1,4 +1,4 @@
-"""Tell when two trials must go the same way on meta tensors, so that only one has to run."""
+"""Tell when two layers must go the same way on meta tensors, so that only one has to run."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -11,7 +11,7 @@ from pipe_adapter._utils.torch_compat import storage_id
 _BY_VALUE = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 
 
-class _Same:
+class _ByIdentity:
     """Equal only for the same object, which it keeps alive so that its id is not used again."""
 
     def __init__(self, value: Any) -> None:
@@ -21,15 +21,15 @@ class _Same:
         return id(self._value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+        return isinstance(other, _ByIdentity) and other._value is self._value
 
 
-def likeness(value: Any) -> Hashable:
+def signature(value: Any) -> Hashable:
     """Equal for modules and inputs that differ in nothing but their tensors' values.
 
     Any object that is not understood, such as a hook or a config, has to be the very same.
     """
-    seen: dict[int, int] = {}
+    seen: dict[_ByIdentity, int] = {}
     storages: dict[int, int] = {}
 
     def visit(node: Any) -> Any:
@@ -38,16 +38,17 @@ def likeness(value: Any) -> Hashable:
             return kind, node
         if kind is tuple:
             return kind, *map(visit, node)
-        if id(node) in seen:
-            return seen[id(node)]
-        seen[id(node)] = len(seen)
+        if (identity := _ByIdentity(node)) in seen:
+            return seen[identity]
+        seen[identity] = len(seen)
         if isinstance(node, Tensor) and node.layout == torch.strided:
             storage = storages.setdefault(storage_id(node), len(storages))
             return kind, node.shape, node.stride(), node.dtype, node.requires_grad, storage
         if isinstance(node, nn.Module):
-            return kind, visit(vars(node))
+            # A block of transformers has its index only to find its place in the cache.
+            return kind, visit(vars(node) | {"layer_idx": None})
         if isinstance(node, dict):
             return kind, *((key, visit(item)) for key, item in node.items())
-        return (kind, *map(visit, node)) if kind in (list, set) else _Same(node)
+        return (kind, *map(visit, node)) if kind in (list, set) else identity
 
     return visit(value)

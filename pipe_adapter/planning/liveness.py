@@ -1,16 +1,16 @@
-"""Follow each tensor through one stage, from the layer that gives it to the one that takes it."""
+"""Follow each tensor through one stage, from the layer that makes it to the one that takes it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pipe_adapter.planning.costs import Given, LayerCost, Taken
+from pipe_adapter.planning.costs import LayerCost, LayerInput, LayerOutput
 
 Storage = tuple[int, int, int]
 """The position of the layer that made it, its number there, and its size."""
 
 
 @dataclass
-class Placed:
+class LiveTensors:
     """A layer, and what the rest of its stage has alive while it works on a micro-batch."""
 
     cost: LayerCost
@@ -36,7 +36,7 @@ class Placed:
     """What recomputing it keeps once for all micro-batches: its buffers and own keywords."""
 
 
-class Flow:
+class Liveness:
     """With ``holds_cuts``, both ends of a cut live until backward is over, as in train_step.
 
     Otherwise each later stage sends gradients at once, a micro-batch ahead of the one before it.
@@ -44,27 +44,30 @@ class Flow:
     """
 
     def __init__(self, costs: Sequence[LayerCost], holds_cuts: bool, lead: int) -> None:
-        self.layers = [Placed(cost) for cost in costs]
+        self.layers = [LiveTensors(cost) for cost in costs]
         self.received: set[Storage] = set()
         """The stage's inputs, if it holds them."""
+        self.arriving = 0
+        """The size of all the stage's inputs."""
         self.in_transit = 0
         """Other micro-batches' gradients that have come early."""
         self._holds_cuts, self._lead = holds_cuts, lead
-        self._untaken: dict[tuple[int, int], tuple[Storage, Given]] = {}
+        self._untaken: dict[tuple[int, int], tuple[Storage, LayerOutput]] = {}
         for index, layer in enumerate(self.layers):
-            self._give(index, [self._take(index, taken) for taken in layer.cost.takes])
-            own = (h for h in layer.cost.holdings if h.kind == "keyword" and h.tie is None)
-            layer.snapshot = layer.cost.holds("buffer") + sum(holding.size for holding in own)
+            self._give(index, [self._take(index, taken) for taken in layer.cost.inputs])
+            own = (h for h in layer.cost.persistent if h.kind == "keyword" and h.tie is None)
+            layer.snapshot = layer.cost.holds("buffer") + sum(tensor.size for tensor in own)
         for (index, _), (storage, given) in self._untaken.items():
             self._send(index, storage, given)
         self._follow_gradients()
 
-    def _take(self, index: int, taken: Taken) -> Storage:
+    def _take(self, index: int, taken: LayerInput) -> Storage:
         maker = index - taken.age
         if (maker, taken.slot) in self._untaken:
             storage, _ = self._untaken.pop((maker, taken.slot))
         else:
             storage = (maker, -1 - taken.slot, taken.size)
+            self.arriving += taken.size
             if self._holds_cuts and taken.needs_gradient:
                 self.received.add(storage)
         self._pass(max(0, maker + 1), index, storage, taken)
@@ -75,7 +78,7 @@ class Flow:
 
     def _give(self, index: int, inputs: list[Storage]) -> None:
         layer = self.layers[index]
-        for slot, given in enumerate(layer.cost.gives):
+        for slot, given in enumerate(layer.cost.outputs):
             aliased = given.storage < len(inputs)
             storage = (
                 inputs[given.storage] if aliased else (index, given.storage, given.storage_size)
@@ -85,7 +88,7 @@ class Flow:
             if given.kept:
                 layer.kept_outputs.add(storage)
 
-    def _send(self, index: int, storage: Storage, given: Given) -> None:
+    def _send(self, index: int, storage: Storage, given: LayerOutput) -> None:
         self._pass(index + 1, len(self.layers), storage, given)
         if not given.needs_gradient:
             return
@@ -100,7 +103,9 @@ class Flow:
             self.layers[maker].sent += size
             self._wait(0, maker, size)
 
-    def _pass(self, start: int, stop: int, storage: Storage, tensor: Taken | Given) -> None:
+    def _pass(
+        self, start: int, stop: int, storage: Storage, tensor: LayerInput | LayerOutput
+    ) -> None:
         """The value goes past these layers in forward, and its gradient in backward."""
         for layer in self.layers[start:stop]:
             layer.around.add(storage)
@@ -114,14 +119,14 @@ class Flow:
         latest_user: dict[int | None, int] = {}
         new = [0] * len(self.layers)
         for index, layer in enumerate(self.layers):
-            for holding in (h for h in layer.cost.holdings if h.kind == "gradient"):
-                if holding.tie is None or holding.tie not in latest_user:
-                    new[index] += holding.size
+            for tensor in (h for h in layer.cost.persistent if h.kind == "gradient"):
+                if tensor.tie is None or tensor.tie not in latest_user:
+                    new[index] += tensor.size
                 else:  # Autograd holds a tied weight's gradient until its first user adds to it.
-                    self._wait(latest_user[holding.tie], index, holding.size)
-                latest_user[holding.tie] = index
+                    self._wait(latest_user[tensor.tie], index, tensor.size)
+                latest_user[tensor.tie] = index
                 if not self._holds_cuts:  # Within one graph, autograd may add out of place.
-                    layer.summing = max(layer.summing, holding.size)
+                    layer.summing = max(layer.summing, tensor.size)
         later = sum(new)
         for layer, size in zip(self.layers, new, strict=True):
             layer.later_gradients = later = later - size

@@ -1,0 +1,1 @@
+"""Find what each layer costs, by running one micro-batch through one layer at a time."""
