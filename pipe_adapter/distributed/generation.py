@@ -13,6 +13,7 @@ import torch
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import never_compiled
+from pipe_adapter._utils.undo import Binding, with_bindings
 from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.replay.caches import SplitCaches
@@ -22,7 +23,6 @@ from pipe_adapter.blocks.replay.operators import intercept
 from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.message import Message
 from pipe_adapter.distributed.share import Share
-from pipe_adapter.stage.snapshot import Binding, rebound
 
 T = TypeVar("T")
 
@@ -58,8 +58,7 @@ class _Generation:
 
     def run(self, generate: Callable[[], T]) -> T:
         try:
-            with rebound(self._bindings()):
-                result = generate()
+            result = with_bindings(self._bindings(), generate)
         except Exception as error:
             if not self._all_raised:
                 self._exchange(partial(_raise, error))

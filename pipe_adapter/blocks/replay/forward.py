@@ -7,7 +7,7 @@ computes for itself.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import version
+from pipe_adapter._utils.undo import Binding, Undo, undoing, with_bindings
 from pipe_adapter.batch import tree
 from pipe_adapter.blocks.replay import operators
 from pipe_adapter.blocks.replay.arguments import Arguments, refill
@@ -26,7 +27,8 @@ from pipe_adapter.blocks.replay.ownership import Ownership, Unit, Weight
 from pipe_adapter.blocks.replay.placeholder import Placeholder, operands
 from pipe_adapter.blocks.replay.transcript import Cut, Log, Transcript
 from pipe_adapter.blocks.replay.weights import StageWeights
-from pipe_adapter.stage.snapshot import Binding, rebound
+from pipe_adapter.stage.randomness import seed_layer
+from pipe_adapter.stage.task import current
 
 
 @dataclass
@@ -62,29 +64,35 @@ class StageForward(TorchFunctionMode):
         self._weights = StageWeights(state.ownership, stage, received.lent)
         self._log = Log(received, route, self._weights)
         self._used: set[int] = set()
+        self._blocks_run = 0
         self._watching = False
-        self._exits = ExitStack()
+        self._undo = Undo()
         self._sent: Transcript | None = None
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """The transcript for the next stage, or on the last stage what ``function`` returns."""
         try:
-            with self._exits:
-                self._exits.enter_context(rebound(self._bindings()))
-                # Recomputation's hook runs operators too, but not the same ones on every rank.
-                with operators.packing_unwatched(), self._watched():
-                    output = function(*args, **kwargs)
-                if self._log.replaying:
-                    raise self._log.diverged("ends")
-                if not self._is_last:
-                    self._end("the forward's end")
-                self._use(tree.tensors(output), "the model's output")
+            output = undoing(self._run, function, args, kwargs)
         except _StageEnd:
             output, self._sent = self._sent, None
         except NotSentError:
             self._report_uses()
             raise
         self._report_uses()
+        return output
+
+    def _run(self, undo: Undo, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._undo = undo
+        undo.bind(self._bindings())
+        self._seed(f"before {self._received.cuts[-1].before}" if self._stage else "")
+        # Recomputation's hook runs operators too, but not the same ones on every rank.
+        with operators.packing_unwatched(), self._watched():
+            output = function(*args, **kwargs)
+        if self._log.replaying:
+            raise self._log.diverged("ends")
+        if not self._is_last:
+            self._end("the forward's end")
+        self._use(tree.tensors(output), "the model's output")
         return output
 
     def _bindings(self) -> Iterator[Binding]:
@@ -173,17 +181,19 @@ class StageForward(TorchFunctionMode):
                 self.before_blocks()
             given = Arguments(args, kwargs)
             if self._log.replaying:
+                self._blocks_run += unit.stage is not None
                 return self._replay_unit(unit, given)
             self._claim(unit)
             self._use(given.tensors, unit.name)
             local = operators.with_bases(self._local(given.tensors))
             versions = list(map(version, local))
-            with rebound(() if self._is_last else self._recording_hooks(unit, given)):
-                try:
-                    result = self._run_unit(unit, given, lambda: forward(*args, **kwargs))
-                except Exception as error:
-                    add_note(error, f"Raised in {unit.name} ({type(unit.module).__name__}).")
-                    raise
+            hooks = () if self._is_last else self._recording_hooks(unit, given)
+            call = functools.partial(with_bindings, hooks, lambda: forward(*args, **kwargs))
+            try:
+                result = self._run_unit(unit, given, call)
+            except Exception as error:
+                add_note(error, f"Raised in {unit.name} ({type(unit.module).__name__}).")
+                raise
             modules = self._state.ownership.modules
             places = sorted(self._state.left.get(unit.name, ()))
             left = [(path, name, vars(modules[path]).get(name)) for path, name in places]
@@ -193,7 +203,18 @@ class StageForward(TorchFunctionMode):
             return result
 
     def _run_unit(self, unit: Unit, given: Arguments, call: Callable[[], Any]) -> Any:
-        return call()
+        if unit.stage is None:
+            return call()
+        self._seed(unit.name)
+        result = call()
+        self._blocks_run += 1
+        self._seed("")
+        return result
+
+    def _seed(self, name: str) -> None:
+        """With ``rng="layer"``, the same random numbers as under ``apply_pipeline``."""
+        if current.task is not None:
+            seed_layer(current.task, f"{name} {self._blocks_run}")
 
     def _replay_unit(self, unit: Unit, given: Arguments) -> Any:
         modules = self._state.ownership.modules
@@ -210,7 +231,7 @@ class StageForward(TorchFunctionMode):
             refill(holder, items)
         for path, name, value in left:
             if stage in self._state.own_stages:  # The unit will want its own value back.
-                self._exits.enter_context(rebound([(vars(modules[path]), name, value)]))
+                self._undo.bind([(vars(modules[path]), name, value)])
             else:
                 vars(modules[path])[name] = value
         return result

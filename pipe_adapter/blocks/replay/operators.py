@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pipe_adapter.stage.snapshot import Binding
+from pipe_adapter._utils.undo import Binding
 
 HOOK = "a forward hook"
 

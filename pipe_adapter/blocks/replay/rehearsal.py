@@ -1,8 +1,6 @@
 """A stage's first forward on a new kind of call, which is watched closely and leaves no trace."""
 
 import gc
-import random
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +21,8 @@ from pipe_adapter.blocks.replay.module_state import ModuleState
 from pipe_adapter.blocks.replay.ownership import Unit
 from pipe_adapter.blocks.replay.placeholder import operands
 from pipe_adapter.blocks.replay.transcript import Cut, Transcript
-from pipe_adapter.stage.snapshot import same_values
+from pipe_adapter.stage.randomness import python_generators
+from pipe_adapter.stage.snapshot import equality
 
 _RETURN_IT = "Return it with the block's output, keep the modules that share it in one stage"
 
@@ -39,7 +38,7 @@ class Rehearsal(StageForward):
         self._is_past_cut = False
         self._made: list[tuple[weakref.ref[Tensor], str]] = []
         self._seen_by_hooks: set[int] = set()
-        self._python = _python_generators()
+        self._python = python_generators()
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """The transcript, detached and on the CPU; None on the last stage."""
@@ -49,7 +48,7 @@ class Rehearsal(StageForward):
             output = None if self._is_last else output.map(lambda t: leaf_on(t, "cpu"))
             self._check_python_generators()
         for name, before in lent.items():
-            if not same_values(before, self._received.lent[name].detach()):
+            if not equality(before, self._received.lent[name].detach()):
                 raise refusal(
                     f"Stage {self._stage} writes to {name}, which an earlier stage keeps.",
                     f"Pass placement={{{name.rpartition('.')[0]!r}: {self._stage}}}",
@@ -89,7 +88,7 @@ class Rehearsal(StageForward):
         finally:
             state.restore()
             for buffer, before in buffers:
-                if not same_values(buffer, before):
+                if not equality(buffer, before):
                     buffer.detach().copy_(before)
 
     def _needed(self, cut: Cut) -> None:
@@ -99,7 +98,7 @@ class Rehearsal(StageForward):
         if not (self._is_past_cut or self._log.replaying):
             self._is_past_cut, at_cut = True, ModuleState(self._state.ownership.modules)
             changed = self._state.news.changed.setdefault(self._stage, set())
-            self._exits.callback(lambda: changed.update(at_cut.changed_attributes()))
+            self._undo.later(lambda: changed.update(at_cut.changed_attributes()))
         super()._use(tensors, user)
 
     def _record(self, name: str, result: Any, known: Sequence[Any], written: Any = ()) -> None:
@@ -119,7 +118,7 @@ class Rehearsal(StageForward):
         watcher = _Watcher(given.tensors, lambda tensors: self._use_inside(tensors, unit))
         with watcher:
             result = call()
-        self._python = _python_generators()
+        self._python = python_generators()
         if self._is_last:
             return result
         if operators.forward_hooks(unit.module):
@@ -163,7 +162,7 @@ class Rehearsal(StageForward):
             )
 
     def _check_python_generators(self) -> None:
-        if self._python != _python_generators() and not self._is_last:
+        if self._python != python_generators() and not self._is_last:
             raise refusal(
                 "Between its blocks, the forward draws from Python's or numpy's generator, so each "
                 "rank would get other random numbers.",
@@ -217,8 +216,3 @@ def _holders_in(value: Any, seen: set[int]) -> Iterator[Any]:
         inner = [getattr(value, "__self__", None), *gc.get_referents(*cells)]
     for item in inner:
         yield from _holders_in(item, seen)
-
-
-def _python_generators() -> Any:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and [str(part) for part in numpy.get_state()]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from pipe_adapter._utils.undo import Binding
 from pipe_adapter.blocks.replay.ownership import Ownership, Weight
-from pipe_adapter.stage.snapshot import Binding
 
 
 class StageWeights:
