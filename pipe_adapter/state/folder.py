@@ -21,17 +21,20 @@ from pathlib import Path
 from typing import Any
 
 from pipe_adapter.state import checksums
+from pipe_adapter.state.entries import EXTRA, PARTIAL
 from pipe_adapter.state.storage import STORAGES
 from pipe_adapter.state.stored import in_memory
-from pipe_adapter.state.values import decode
+from pipe_adapter.state.values import decode, kinds
 
 if sys.platform != "win32":
     import fcntl
 
 MANIFEST = "checkpoint.json"
 FORMAT = "pipe-adapter checkpoint"
-VERSION = 1
+VERSIONS = (1, 2)
 
+# A reader of version 1 would misread an index with one of these entries or kinds of value.
+_SINCE_VERSION_2 = {EXTRA, PARTIAL, "array", "counter"}
 _INDEX = "index.json"
 _GENERATION = re.compile(r"data-[0-9a-f]{16}")
 
@@ -44,12 +47,19 @@ class Generation:
     storage: str
     crc32: dict[str, str] = field(default_factory=dict)
     """Each file's checksum. The first release wrote none."""
+    version: int = 1
 
     def sum_tensors(self, rank: int = 0, ranks: int = 1) -> dict[str, str]:
         """Return the checksums of the files that the storage wrote."""
         return {name: checksums.of_file(self.folder / name) for name in self._files()[rank::ranks]}
 
     def finish(self, index: Mapping[str, Any], tensor_sums: Mapping[str, str]) -> None:
+        if PARTIAL in index and not any(key.startswith("model/") for key in index):
+            raise ValueError(
+                "trainable_only=True would save no weights, as no parameter needs a gradient.\n"
+                "Leave it out, or save before freezing the model."
+            )
+        self.version = 2 if kinds(dict(index)) & _SINCE_VERSION_2 else 1
         lines = (f"{json.dumps(key)}: {json.dumps(data)}" for key, data in index.items())
         (self.folder / _INDEX).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
         self.crc32 = {_INDEX: checksums.of_json(index), **dict(sorted(tensor_sums.items()))}
@@ -113,7 +123,7 @@ def new_generation(path: Path, storage: str) -> Iterator[Generation]:
             yield generation
             manifest = {
                 "format": FORMAT,
-                "version": VERSION,
+                "version": generation.version,
                 "storage": storage,
                 "data": generation.folder.name,
                 "crc32": generation.crc32,
@@ -153,17 +163,17 @@ def _read_manifest(path: Path) -> Generation:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{file} is damaged, or another program wrote it. Use another folder.")
     version, storage, data = (manifest.get(key) for key in ("version", "storage", "data"))
-    if version != VERSION or str(storage) not in STORAGES:
+    if version not in VERSIONS or str(storage) not in STORAGES:
         raise ValueError(
             f"{path} has format version {version!r} and storage {storage!r}, but this pipe-adapter "
-            f"reads version {VERSION} with {' or '.join(map(repr, STORAGES))}.\n"
+            f"reads up to version {VERSIONS[-1]}, with {' or '.join(map(repr, STORAGES))}.\n"
             "Upgrade pipe-adapter to read it."
         )
     if not _GENERATION.fullmatch(str(data)):
         raise ValueError(f"{file} is damaged: {data!r} is not the name of a data folder.")
     if not isinstance(crc32 := manifest.get("crc32", {}), dict):
         raise ValueError(f"{file} is damaged: {crc32!r} is not a table of checksums.")
-    return Generation(path / str(data), str(storage), crc32)
+    return Generation(path / str(data), str(storage), crc32, int(version))
 
 
 def _sweep(path: Path) -> None:

@@ -12,7 +12,7 @@ from pipe_adapter._utils.undo import Undo
 from pipe_adapter.keys.renaming import metadata_of, under, with_metadata
 from pipe_adapter.state import allocation
 from pipe_adapter.state import optimizer as optimizers
-from pipe_adapter.state.entries import is_meta, saved_optimizer
+from pipe_adapter.state.entries import PARTIAL, is_meta, saved_optimizer
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.stored import for_copying, in_memory
 from pipe_adapter.state.values import on_cpu
@@ -39,11 +39,9 @@ class Loader:
         """Give a model on the meta device what no file holds. This may tie its weights."""
         allocation.complete(self._names.model, self._undo)
 
-    def load(
-        self, entries: Mapping[str, Any], optimizer: Optimizer | None, *, partial: bool = False
-    ) -> None:
-        """If ``partial``, the model's other tensors stay as they are."""
+    def load(self, entries: Mapping[str, Any], optimizer: Optimizer | None) -> None:
         self.complete_model()
+        partial = PARTIAL in entries
         names, saved = self._names, under(entries, "model/")
         live = names.state_dict()
         if optimizer is not None:

@@ -17,7 +17,8 @@ from pipe_adapter.distributed.loading import own_entries, sharded_like
 from pipe_adapter.distributed.ties import is_sharded
 from pipe_adapter.keys.renaming import metadata_of, some, tagged, under, with_metadata
 from pipe_adapter.state.dcp_storage import DcpStorage, NotWritten
-from pipe_adapter.state.entries import MODEL_ENTRIES, collect
+from pipe_adapter.state.entries import EXTRA, PARTIAL, collect, keys_to_load
+from pipe_adapter.state.extra import extra_entry, read_extra
 from pipe_adapter.state.folder import Generation, current_generation, new_generation
 from pipe_adapter.state.loading import Loader
 from pipe_adapter.state.names import PlainNames
@@ -64,10 +65,21 @@ class RankState:
         self._first = {name: tie.names[0] for tie in self._share.ties for name in tie.names}
         self._local = {name: tie.local_names[0] for tie in self._share.ties for name in tie.names}
 
-    def save(self, path: Path, optimizer: Optimizer | None) -> None:
-        team, call = self._team, _call("save_checkpoint", optimizer)
+    def save(
+        self, path: Path, optimizer: Optimizer | None, extra: Any, trainable_only: bool
+    ) -> None:
+        team = self._team
+        call = _call(f"save_checkpoint(trainable_only={bool(trainable_only)})", optimizer)
         tensors: dict[str, Tensor] = {}
-        parts = team.gather(call, lambda: self._index(optimizer, tensors))
+
+        def encoded() -> tuple[dict[str, Any], Any]:
+            self._share.check_loaded()
+            index = self._index(collect(self._names, optimizer, trainable_only), tensors)
+            return index, encode(extra, f"{EXTRA}/{team.rank}", tensors)
+
+        parts, extras = zip(
+            *(v for _, v in sorted(team.gather(call, encoded).items())), strict=True
+        )
         with ExitStack() as stack:
             begun: list[Generation] = []
 
@@ -91,15 +103,15 @@ class RankState:
             def commit() -> None:
                 for generation in begun:
                     index = self._merged([parts[rank] for rank in team.row])
+                    index |= extra_entry(list(extras))
                     generation.finish(index, dict(ChainMap(*sums.values())))
                     stack.close()
 
             team.gather(call, commit)
 
-    def _index(self, optimizer: Optimizer | None, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        self._share.check_loaded()
+    def _index(self, entries: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
         index = {}
-        for key, value in collect(self._names, optimizer).items():
+        for key, value in entries.items():
             section, _, name = key.partition("/")
             first = f"{section}/{self._first[name]}" if name in self._first else key
             if section in _BY_PARAMETER and name != _PLACEHOLDER:
@@ -110,10 +122,11 @@ class RankState:
                 index[key] = encode(value, key, tensors)
         return index
 
-    def load(self, path: Path, optimizer: Optimizer | None) -> None:
+    def load(self, path: Path, optimizer: Optimizer | None) -> Any:
         call = _call("load_checkpoint", optimizer)
         with ExitStack() as stack:
             found: list[Generation] = []
+            extra = None
 
             def check() -> str:
                 found.append(stack.enter_context(current_generation(path)))
@@ -121,7 +134,9 @@ class RankState:
                 return found[0].folder.name
 
             def load() -> None:
+                nonlocal extra
                 index = found[0].read_index()
+                extra = read_extra(found[0], index, *self._place)
                 entries = found[0].read(index, self._own_keys(index, optimizer))
                 loader = stack.enter_context(Loader(self._names, self._share.unloaded))
                 loader.load(self._fitted(entries, optimizer), optimizer)
@@ -132,19 +147,21 @@ class RankState:
                     "Give all of them the same folder, on a file system that they share."
                 )
             self._team.gather(call, load)
+        return extra
 
     def _own_keys(self, index: Mapping[str, Any], optimizer: Optimizer | None) -> list[str]:
         if strays := [key for key in under(index, "model/") if self._position(key) < 0]:
             raise RuntimeError(f"Unexpected key(s) in the checkpoint: {some(strays)}.")
         names = {key: key.partition("/")[2] for key in index}
         own = [k for k, n in names.items() if not n or n in self._local or self._share.holds(n)]
-        if optimizer is None:
-            return [key for key in own if key.startswith(MODEL_ENTRIES)]
-        return own + [key for key in index if key.startswith("group/")][:1]
+        a_group = [key for key in index if key.startswith("group/")][:1]
+        return keys_to_load(own + a_group, optimizer)
 
     def _fitted(self, entries: Mapping[str, Any], optimizer: Optimizer | None) -> dict[str, Any]:
         """The entries under this rank's names, and sharded as its parameters are."""
-        fitted = {k: v for k, v in entries.items() if k.startswith(("module/", "optimizer"))}
+        fitted = {
+            k: v for k, v in entries.items() if k.startswith(("module/", "optimizer", PARTIAL))
+        }
         fitted |= tagged("model/", own_entries(under(entries, "model/"), self._share))
         parameters = dict(self._share.layers.named_parameters(remove_duplicate=False))
         for section in _BY_PARAMETER:

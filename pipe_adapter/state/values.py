@@ -6,9 +6,13 @@ object with one member, which names its kind: ``{"tuple": [0.9, 0.999]}``.
 
 import base64
 import copy
+import io
 import math
 import numbers
+import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -52,19 +56,22 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         items = [encode(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
-        return {
-            "dict": [
-                [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)]
-                for key, item in value.items()
-            ]
-        }
+        pairs = [
+            [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)]
+            for key, item in value.items()
+        ]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}  # As in MultiStepLR.
+    if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray and value.dtype != "O":
+        numpy.save(file := io.BytesIO(), value, allow_pickle=False)
+        return {"array": base64.b64encode(file.getvalue()).decode()}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     raise TypeError(
         f'cannot save "{name}": it is a {type(value).__name__}, and a checkpoint holds no pickled '
-        "objects.\nKeep it as tensors, numbers, strings or bytes, in lists, tuples and dicts."
+        "objects.\nKeep it as tensors, arrays, numbers, strings or bytes, in lists, tuples and "
+        "dicts; for an object, that is often its state_dict()."
     )
 
 
@@ -79,6 +86,10 @@ def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
             return tuple(decode(items, tensor))
         case {"dict": list(pairs)}:
             return dict(decode(pairs, tensor))
+        case {"counter": list(pairs)}:
+            return Counter(dict(decode(pairs, tensor)))
+        case {"array": str(text)}:
+            return import_module("numpy").load(io.BytesIO(base64.b64decode(text)))
         case {"float": str(text)}:
             return float(text)
         case {"bytes": str(text)}:
@@ -88,3 +99,10 @@ def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
         case dict():
             raise ValueError(f"unknown kind of value {data}")
     return data
+
+
+def kinds(data: Any) -> set[str]:
+    """The kinds of value that encoded ``data`` names."""
+    if isinstance(data, dict):
+        return {*data, *kinds(list(data.values()))}
+    return set().union(*map(kinds, data)) if isinstance(data, list) else set()

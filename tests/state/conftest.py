@@ -1,0 +1,1 @@
+from tests.distributed.conftest import _stop_ranks  # noqa: F401
