@@ -128,6 +128,13 @@ def checkpointed(self, x, reentrant=False):
     return self.head(x)
 
 
+def clears_at_the_end(self, x):
+    for block in self.blocks:
+        self.seen.append(x := block(x + sum(self.seen)))
+    self.seen.clear()
+    return x
+
+
 def stops_early(self, x):
     return self.blocks[0](x)
 
@@ -153,6 +160,7 @@ RIGHT = {
     ),
     "blocks share a list": lambda: Net(lambda s, x: chain(s, x, []), pushes_and_pops),
     "a block leaves a tensor on itself": lambda: Net(adds_side_results, keeps_a_side_result),
+    "a list on the model is cleared at the end": lambda: Net(clears_at_the_end, seen=[]),
     "hooks collect from inside blocks": lambda: Net(hooked),
     "checkpoints around blocks": lambda: Net(checkpointed),
     "later stages have nothing to do": lambda: Net(stops_early),
@@ -309,6 +317,14 @@ def remembers(self, x):
     return output
 
 
+def remembers_each(self, x):
+    x = x + sum(self.memories.values())
+    for index, block in enumerate(self.blocks):
+        x = block(x)
+        self.memories[index] = x.detach().mean(0)
+    return x
+
+
 def takes_a_gradient(self, x):
     hidden = self.stem(x)
     return torch.autograd.grad(chain(self, hidden).sum(), hidden, create_graph=True)[0]
@@ -331,6 +347,7 @@ REFUSED = {
     "blocks.1 is on stage 1, but it runs after blocks.2": lambda: Net(backwards),
     r"Pass placement=\{'head': 0\}": lambda: Net(lambda s, x: chain(s, s.head(x))),
     "an earlier call left in self.memory": lambda: Net(remembers, memory=None),
+    "an earlier call left in self.memories": lambda: Net(remembers_each, memories={}),
     "takes a gradient itself": lambda: Net(takes_a_gradient),
     "writes to a list inside": lambda: Net(lambda s, x: chain(s, x, {"seen": []}), appends_deep),
     "blocks.0 writes to self.shared": shared_list,

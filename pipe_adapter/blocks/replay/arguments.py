@@ -11,14 +11,18 @@ from pipe_adapter.blocks import huggingface
 
 Contents = dict[Any, Any]
 
+_PLAIN = (Tensor, tuple, int, float, str, type(None))
+
 
 def contents(holder: Any) -> Contents | None:
     """A copy of what a list, dict or plain object holds; None for anything else."""
+    if isinstance(holder, _PLAIN):
+        return None
     if isinstance(holder, list):
         return dict(enumerate(holder))
     if isinstance(holder, MutableMapping):
         return dict(holder)
-    if not hasattr(holder, "__dict__") or isinstance(holder, Tensor | ModuleType):
+    if not hasattr(holder, "__dict__") or isinstance(holder, ModuleType):
         return None
     return None if callable(holder) else dict(vars(holder))
 
@@ -41,11 +45,19 @@ class Arguments:
     """Made before the call. Each rank lists the same objects in the same order."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        values = [*args, *(kwargs[name] for name in sorted(kwargs))]
-        self.caches = [value for value in values if huggingface.is_cache(value)]
-        self.values = [value for value in values if not any(value is c for c in self.caches)]
+        self.values: list[Any] = []
+        self.caches: list[Any] = []
+        self._holders: list[tuple[Any, Contents]] = []
+        for value in (*args, *(kwargs[name] for name in sorted(kwargs))):
+            if isinstance(value, _PLAIN):
+                self.values.append(value)
+            elif huggingface.is_cache(value):
+                self.caches.append(value)
+            else:
+                self.values.append(value)
+                if (items := contents(value)) is not None:
+                    self._holders.append((value, items))
         self.tensors = tree.tensors(self.values)
-        self._holders = [(v, items) for v in self.values if (items := contents(v)) is not None]
         self.known = [*self.tensors, *self.caches, *(holder for holder, _ in self._holders)]
 
     def changes(self) -> list[tuple[Any, Contents]]:

@@ -26,6 +26,7 @@ from pipe_adapter.blocks.replay.needs import Needs
 from pipe_adapter.blocks.replay.ownership import Ownership, Unit, Weight
 from pipe_adapter.blocks.replay.placeholder import Placeholder, operands
 from pipe_adapter.blocks.replay.transcript import Cut, Log, Transcript
+from pipe_adapter.blocks.replay.unfinished import allow_for_later_stages
 from pipe_adapter.blocks.replay.weights import StageWeights
 from pipe_adapter.stage.randomness import seed_layer
 from pipe_adapter.stage.task import current
@@ -84,6 +85,7 @@ class StageForward(TorchFunctionMode):
     def _run(self, undo: Undo, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._undo = undo
         undo.bind(self._bindings())
+        allow_for_later_stages(undo, self._state.ownership, self._state.needs, self._stage)
         self._seed(f"before {self._received.cuts[-1].before}" if self._stage else "")
         # Recomputation's hook runs operators too, but not the same ones on every rank.
         with operators.packing_unwatched(), self._watched():
@@ -97,12 +99,8 @@ class StageForward(TorchFunctionMode):
 
     def _bindings(self) -> Iterator[Binding]:
         yield from self._weights.bindings()
-        modules = self._state.ownership.modules
         for unit in self._state.ownership.units:
             yield operators.intercept(unit.module, functools.partial(self._call_unit, unit))
-        for path, name in self._state.needs.set_later(self._stage):
-            what = f"the value that an earlier call left in {path or 'self'}.{name}"
-            yield vars(modules[path]), name, Placeholder(what, (), torch.float32, self.device)
 
     @property
     def device(self) -> torch.device:

@@ -1,13 +1,23 @@
 """Find out which attributes of a model's modules a forward has changed, and change them back."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from pipe_adapter._utils.torch_compat import MODULE_INTERNALS, buffer_slots
-from pipe_adapter.batch import tree
 from pipe_adapter.blocks.replay.arguments import Contents, contents, differences, refill
+
+
+class Place(NamedTuple):
+    """A module's attribute, or with a ``key`` one item of the list, dict or object that it is."""
+
+    path: str
+    name: str
+    key: tuple[Any] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path or 'self'}.{self.name}"
 
 
 class ModuleState:
@@ -17,34 +27,25 @@ class ModuleState:
         self._modules = modules
         self._attributes = {path: _attributes(module) for path, module in modules.items()}
         self._buffers = {path: dict(buffer_slots(module)) for path, module in modules.items()}
-        self._holders: dict[int, tuple[Any, Contents, list[tuple[str, str]]]] = {}
+        self._holders: dict[int, tuple[Any, Contents, list[Place]]] = {}
         for path, attributes in self._attributes.items():
             for name, value in attributes.items():
                 if id(value) not in self._holders and (items := contents(value)) is not None:
                     self._holders[id(value)] = value, items, []
                 if id(value) in self._holders:
-                    self._holders[id(value)][2].append((path, name))
+                    self._holders[id(value)][2].append(Place(path, name))
 
-    def rebound_attributes(self) -> set[tuple[str, str]]:
-        """Those that now are another number or hold other tensors, as (module, attribute)."""
-        found = set()
+    def changes(self) -> Iterator[tuple[Place, Any]]:
+        """Each place that holds another object now, with that object, or None if it is gone."""
         for path, before in self._attributes.items():
             now = _attributes(self._modules[path])
             for name in differences(before, now):
-                if isinstance(now.get(name), int | float) or tree.tensors(now.get(name)):
-                    found.add((path, name))
-        return found
-
-    def refilled_attributes(self) -> Iterator[tuple[str, str, list[Any]]]:
-        """Those that are the same object with other contents: (module, attribute, new items)."""
+                if not callable(now.get(name)):
+                    yield Place(path, name), now.get(name)
         for holder, before, places in self._holders.values():
             now = contents(holder) or {}
-            if keys := differences(before, now):
-                yield from ((path, name, list(map(now.get, keys))) for path, name in places)
-
-    def changed_attributes(self) -> set[tuple[str, str]]:
-        refilled = self.refilled_attributes()
-        return self.rebound_attributes() | {(p, n) for p, n, new in refilled if tree.tensors(new)}
+            for key in differences(before, now):
+                yield from ((place._replace(key=(key,)), now.get(key)) for place in places)
 
     def restore(self) -> None:
         for holder, before, _ in self._holders.values():
@@ -53,7 +54,7 @@ class ModuleState:
         for path, before in self._attributes.items():
             module = self._modules[path]
             for name in _attributes(module).keys() - before.keys():
-                delattr(module, name)
+                del vars(module)[name]
             vars(module).update(before)
             refill(buffer_slots(module), self._buffers[path])
 

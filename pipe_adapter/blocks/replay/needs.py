@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from pipe_adapter.blocks.replay.module_state import Place
 from pipe_adapter.blocks.replay.ownership import Weight
 from pipe_adapter.blocks.replay.transcript import Cut
 
@@ -14,8 +15,10 @@ class Needs:
     """The numbers of the tensors that stages after each cut have used."""
     borrowers: dict[str, set[int]] = field(default_factory=dict)
     """The stages that have used a weight that they do not keep."""
-    changed: dict[int, set[tuple[str, str]]] = field(default_factory=dict)
-    """The attributes that each stage's part of the forward sets, as (module, attribute)."""
+    changed: dict[int, set[Place]] = field(default_factory=dict)
+    """What each stage's part of the forward sets on the model."""
+    lasting: set[Place] = field(default_factory=set)
+    """What a whole forward leaves changed."""
 
     def update(self, other: "Needs") -> None:
         if len(self.tensors) > _REMEMBERED_CUTS:
@@ -24,8 +27,9 @@ class Needs:
             self.tensors.setdefault(cut, set()).update(numbers)
         for name, stages in other.borrowers.items():
             self.borrowers.setdefault(name, set()).update(stages)
-        for stage, attributes in other.changed.items():
-            self.changed.setdefault(stage, set()).update(attributes)
+        for stage, places in other.changed.items():
+            self.changed.setdefault(stage, set()).update(places)
+        self.lasting |= other.lasting
 
     def crosses(self, weight: Weight, stage: int) -> bool:
         """Whether ``stage`` passes ``weight`` on, to a borrower with no nearer lender."""
@@ -33,9 +37,3 @@ class Needs:
             stage < borrower and not any(stage < lender < borrower for lender in weight.stages)
             for borrower in self.borrowers[weight.name]
         )
-
-    def set_later(self, stage: int) -> set[tuple[str, str]]:
-        """The attributes of which this stage's copy is out of date from the second call on."""
-        later = [attributes for other, attributes in self.changed.items() if other > stage]
-        own = [attributes for other, attributes in self.changed.items() if other <= stage]
-        return set().union(*later).difference(*own)

@@ -85,6 +85,10 @@ class Rehearsal(StageForward):
         try:
             with torch.random.fork_rng([device] if gpus else [], **gpus):
                 yield
+            if self._is_last:
+                self._state.news.lasting.update(
+                    place for place, new in state.changes() if not place.key or tree.tensors(new)
+                )
         finally:
             state.restore()
             for buffer, before in buffers:
@@ -98,7 +102,7 @@ class Rehearsal(StageForward):
         if not (self._is_past_cut or self._log.replaying):
             self._is_past_cut, at_cut = True, ModuleState(self._state.ownership.modules)
             changed = self._state.news.changed.setdefault(self._stage, set())
-            self._undo.later(lambda: changed.update(at_cut.changed_attributes()))
+            self._undo.later(lambda: changed.update(place for place, _ in at_cut.changes()))
         super()._use(tensors, user)
 
     def _record(self, name: str, result: Any, known: Sequence[Any], written: Any = ()) -> None:
@@ -124,7 +128,6 @@ class Rehearsal(StageForward):
         if operators.forward_hooks(unit.module):
             self._seen_by_hooks.update(map(storage_id, tree.tensors((result, given.tensors))))
         self._made += [(reference, unit.name) for reference in watcher.derived.values()]
-        self._state.left.setdefault(unit.name, set()).update(state.rebound_attributes())
         for holder, before in nested:
             if differences(before, contents(holder) or {}):
                 raise refusal(
@@ -132,12 +135,13 @@ class Rehearsal(StageForward):
                     "which the ranks of later stages would not see.",
                     "Pass use_cache=False" if given.caches else _RETURN_IT,
                 )
-        for path, name, added in state.refilled_attributes():
-            private = f"{path}.".startswith(f"{unit.name}.")
-            if not private or any(map(watcher.is_derived, tree.tensors(added))):
+        for place, new in state.changes():
+            private = f"{place.path}.".startswith(f"{unit.name}.")
+            if place.key is None:
+                self._state.left.setdefault(unit.name, set()).add((place.path, place.name))
+            elif not private or any(map(watcher.is_derived, tree.tensors(new))):
                 raise refusal(
-                    f"{unit.name} writes to {path or 'self'}.{name}, which the ranks of later "
-                    "stages would not see.",
+                    f"{unit.name} writes to {place}, which later stages' ranks would not see.",
                     _RETURN_IT,
                 )
         return result

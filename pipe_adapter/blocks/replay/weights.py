@@ -33,8 +33,9 @@ class StageWeights:
     def bindings(self) -> Iterator[Binding]:
         """Make the model look whole, so that ``parameters()`` gives the same on every rank."""
         for weight in self._all.values():
+            tensor = self.named(weight.name)
             for slot in weight.slots:
-                table, tensor = slot.table(slot.module), self.named(weight.name)
+                table = slot.table(slot.module)
                 if table.get(slot.attribute) is not tensor:
                     yield table, slot.attribute, tensor
                     if slot.attribute in vars(slot.module):
