@@ -59,6 +59,7 @@ def convert(
     converted = with_weights_for(checkpoint, form)
     notes = _carry_optimizer(checkpoint, converted, form)
 
+    settings.modernise()
     if balance is None:
         settings.become_ordinary()
     else:

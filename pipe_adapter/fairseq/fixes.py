@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from pipe_adapter.compat.imports import replace
-from pipe_adapter.fairseq import loading, model, running
+from pipe_adapter.fairseq import loading, model, outdated, running
 from pipe_adapter.fairseq.patching import Fix, MismatchError
 
 _PIPELINE = f"{model.MODULE}:PipelineParallelTransformerModel"
@@ -28,12 +28,15 @@ ESSENTIAL = (
     Fix(f"{_PIPELINE}.load_state_dict", model.load_any_keys),
     Fix(f"{_TRAINER}.load_checkpoint", loading.resume_from_either_model),
     Fix(f"{_TRAINER}._build_optimizer", running.update_every_stage_in_fp16),
+    Fix("fairseq.utils:clip_grad_norm_", running.clip_on_every_device),
 )
 
 HELPFUL = (
     Fix(f"{_ORDINARY}.load_state_dict", model.load_pipeline_keys),
     Fix(_READ, loading.allow_saved_settings),
     Fix(_READ, loading.build_the_model_asked_for),
+    Fix("fairseq.checkpoint_utils:_upgrade_state_dict", outdated.drop_outdated_settings),
+    Fix("fairseq.distributed.utils:call_main", running.share_pipeline_settings),
     Fix("fairseq.options:parse_args_and_arch", running.read_pipeline_flags),
     Fix("fairseq.distributed.utils:infer_init_method", running.skip_the_gpu_count),
     Fix("fairseq.data.iterators:BackgroundConsumer.__init__", running.stop_prefetching_at_exit),

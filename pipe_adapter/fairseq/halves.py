@@ -5,15 +5,23 @@ batch on dimension 1 and one input is a dummy of length 1. These say where each 
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from fairseq.models import FairseqDecoder, FairseqEncoder
+from fairseq.models import FairseqEncoder, FairseqIncrementalDecoder
 from fairseq.models.fairseq_encoder import EncoderOut
 from torch import Tensor, nn
 
 from pipe_adapter.batch.microbatch import Chunk
+from pipe_adapter.fairseq.incremental import Search, Step
 from pipe_adapter.fairseq.placement import Placement
 from pipe_adapter.pipe import Pipe
+from pipe_adapter.split.balance import cut
+from pipe_adapter.split.devices import physical
+
+_SEARCH = "pipe_adapter.search"
+# Each micro-batch of a step reads all the weights, and with few rows that is most of its time.
+_LEAST_ROWS = 128
 
 
 def halves_of(whole: Pipe, encoder_size: int) -> tuple["Encoder", "Decoder"]:
@@ -53,15 +61,44 @@ class Encoder(FairseqEncoder):
         )
 
 
-class Decoder(FairseqDecoder):
+class Decoder(FairseqIncrementalDecoder):
     def __init__(self, pipe: Pipe) -> None:
         super().__init__(dictionary=None)
         self.model = pipe
 
-    def forward(self, prev_output_tokens: Tensor, encoder_out: EncoderOut) -> tuple[Tensor]:
-        states, padding = Chunk(encoder_out.encoder_out, 1), encoder_out.encoder_padding_mask
-        logits = self.model((states, padding, prev_output_tokens))
+    def forward(
+        self,
+        prev_output_tokens: Tensor,
+        encoder_out: EncoderOut,
+        incremental_state: dict[str, Any] | None = None,
+    ) -> tuple[Tensor]:
+        """The logits of every position, or with ``incremental_state`` those of the last."""
+        source = Chunk(encoder_out.encoder_out, 1), encoder_out.encoder_padding_mask
+        if incremental_state is None:
+            logits = self.model((*source, prev_output_tokens))
+        else:
+            search = incremental_state.setdefault(_SEARCH, Search())
+            value = (*((None, None) if search.has_begun else source), prev_output_tokens)
+            most = max(len(prev_output_tokens) // _LEAST_ROWS, 1)
+            self._steps.chunks = min(self.model.chunks, most)
+            logits = self._steps(value, run=search.run)
+            search.end_step()
         return (logits.to(prev_output_tokens.device),)
+
+    def reorder_incremental_state(self, state: dict[str, Any], new_order: Tensor) -> None:
+        if _SEARCH in state:
+            state[_SEARCH].reorder(new_order)
+
+    # fairseq's own also asks each layer, though the layers' state is all in the search.
+    reorder_incremental_state_scripting = reorder_incremental_state
+
+    @cached_property
+    def _steps(self) -> Pipe:
+        """The same stages, for one token at a time."""
+        stages = zip(cut(list(self.model), self.model.balance), self.model.devices, strict=True)
+        stages_left = [stage for stage in stages if not isinstance(stage[0][0], _Holder)]
+        steps = [Step(layers, physical(device)) for layers, device in stages_left]
+        return _pipe(steps, Placement([1] * len(steps), [d for _, d in stages_left]), 1)
 
 
 class _BatchFirst(nn.Module):

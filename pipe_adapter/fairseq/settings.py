@@ -137,6 +137,13 @@ class Settings:
                 "Keep the architecture that it was saved with."
             )
 
+    def modernise(self) -> None:
+        """Replace what the files of 2020 are known to hold, and today's fairseq refuses."""
+        if self.get("ddp_backend") == "simple":
+            self.update(ddp_backend="legacy_ddp")
+        if isinstance(aligns := self.get("print_alignment"), bool):
+            self.update(print_alignment="hard" if aligns else None)
+
     def become_pipeline(self, arch: str | None = None) -> None:
         arch = arch or self._twin() + _SUFFIX
         self.update(

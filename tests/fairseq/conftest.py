@@ -13,8 +13,10 @@ def fairseq():
     """The real fairseq, with the fixes on. Importing it while collecting would load fairscale."""
     if find_spec("fairseq") is None:
         pytest.skip("needs fairseq")
-    with shims_on():
-        yield import_module("fairseq")
+    with shims_on(), pytest.MonkeyPatch.context() as patch:
+        fairseq = import_module("fairseq")
+        patch.setattr("pipe_adapter.fairseq.halves._LEAST_ROWS", 1)  # Split even the toy's steps.
+        yield fairseq
 
 
 @pytest.fixture(scope="package")

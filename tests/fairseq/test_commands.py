@@ -120,6 +120,12 @@ def test_finetuning_and_eval_bleu_cross_over(toy, saved, plain, tmp_path):
     torch.testing.assert_close(bleu_counts(one), bleu_counts(other))
 
 
+def test_a_world_of_one_pipelines_devices(toy, saved, tmp_path):
+    assert_same_training(toy.train(tmp_path, f"{PIPELINE} --distributed-world-size 2", STOP), saved)
+    with pytest.raises(ValueError, match="Use --distributed-world-size 1"):
+        toy.train(tmp_path, f"{PIPELINE} --distributed-world-size 4", STOP)
+
+
 def test_fp16_updates_every_stage(toy, tmp_path):
     flags = f"{pipeline()} --fp16 --fp16-init-scale 1 --disable-validation"
     before = load(toy.train(tmp_path, flags, 2))

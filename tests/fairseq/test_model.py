@@ -165,6 +165,42 @@ def test_beam_search(toy, balance, chunks, variant):
     assert piped.decoder.model.chunks == max(chunks, 1)
 
 
+@pytest.mark.parametrize("variant", ["shared", "learned positions"])
+@torch.no_grad()
+def test_each_step_decodes_one_token_and_follows_the_beams(toy, variant):
+    _, piped = pair(toy, pipeline("[5,1,2]"), variant)
+    encoded = piped.eval().encoder(toy.batch["net_input"]["src_tokens"].repeat_interleave(2, 0))
+    lengths = set()
+    piped.model[6].fc1.register_forward_hook(lambda _, args, __: lengths.add(len(args[0])))
+    tokens, state = torch.full((22, 1), 2), {}
+    for sentences, chunks in [(11, 3), (11, 3), (8, 4), (8, 2), (8, 5), (1, 5), (1, 1)]:
+        piped.decoder.model.chunks = chunks
+        expected = piped.decoder(tokens, encoded)[0][:, -1:]
+        lengths.clear()
+        torch.testing.assert_close(piped.decoder(tokens, encoded, state)[0], expected)
+        assert lengths == {1}
+        kept = torch.randperm(len(tokens) // 2)[:sentences].sort().values.repeat_interleave(2)
+        order = 2 * kept + torch.randint(2, kept.shape)
+        piped.decoder.reorder_incremental_state_scripting(state, order)
+        encoded = piped.encoder.reorder_encoder_out(encoded, order)
+        tokens = torch.cat([tokens[order], torch.randint(4, 12, (len(order), 1))], dim=1)
+
+
+def test_clipping_with_the_norm_on_another_device(fairseq, lazy):
+    def clipped(clip, devices):
+        weights = [torch.ones(2, device=device, requires_grad=True) for device in devices]
+        for weight, gradient in zip(weights, ([3.0, 0.0], [0.0, 4.0]), strict=True):
+            weight.grad = torch.tensor(gradient, device=weight.device)
+        # fairseq leaves the norm on the current GPU.
+        norm = clip(iter(weights), 1, lambda norm: norm.to(devices[-1]))
+        return norm.cpu(), [weight.grad.cpu() for weight in weights]
+
+    clip = fairseq.utils.clip_grad_norm_
+    with pytest.raises(RuntimeError):
+        clipped(clip.__wrapped__, ["cpu", lazy])
+    torch.testing.assert_close(clipped(clip, ["cpu", lazy]), clipped(clip.__wrapped__, ["cpu"] * 2))
+
+
 @pytest.mark.parametrize(
     ("flags", "balance", "devices"),
     [
@@ -190,10 +226,11 @@ def test_generation_options_that_the_layers_lack(toy, option):
 
 
 def test_stages_on_really_different_devices(toy, lazy):
-    ordinary, piped = pair(toy, pipeline(), "shared")
-    args = toy.parse(f"{pipeline()} {SHARED}")
+    flags = f"{SHARED} --decoder-learned-pos"  # The lazy backend cannot take a row of sinusoids.
+    ordinary, piped = toy.build(f"{ORDINARY} {flags}"), toy.build(f"{pipeline()} {flags}")
+    args = toy.parse(f"{pipeline()} {flags}")
     halves = type(piped).build_model_base(args, toy.task)
-    model = type(piped)(*halves, [4, 1, 2, 1], ["cpu", lazy, "cpu", lazy], 2, "never")
+    model = type(piped)(*halves, [4, 1, 2, 1], ["cpu", lazy, "cpu", "cpu"], 2, "never")
     model.load_state_dict(ordinary.state_dict())
     model.cuda().to("cpu").to(device="cpu", dtype=torch.float32)
     assert {p.device.type for p in model.parameters()} == {"cpu", "lazy"}

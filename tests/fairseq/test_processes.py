@@ -1,5 +1,6 @@
 """What only a process of its own can show."""
 
+import json
 import os
 import re
 import shlex
@@ -76,6 +77,36 @@ def test_a_program_of_ones_own_without_fairscale(toy, tmp_path):
     assert "translated 3" in python("-c", WITHOUT_FAIRSCALE, *flags, folder=tmp_path)
     saved = load(tmp_path / "checkpoints" / "checkpoint_last.pt")
     assert "model.partitions.1.7.embed_tokens" in saved["model"]
+
+
+def test_hydra_with_the_pipeline_under_distributed_training(toy, tmp_path):
+    sizes = re.findall(r"--(\S+) (\S+)", SIZES)
+    config = {
+        "common": {"cpu": True},
+        "task": {"_name": "translation", "data": str(toy.data)},
+        "model": {
+            "_name": "transformer_iwslt_de_en_pipeline_parallel",
+            **{name.replace("-", "_"): int(size) for name, size in sizes},
+        },
+        "distributed_training": {
+            "pipeline_model_parallel": True,
+            "pipeline_balance": "[3,5]",
+            "pipeline_devices": "[0,1]",
+            "pipeline_chunks": 2,
+        },
+        "dataset": {"batch_size": 16, "num_workers": 0},
+        "criterion": {"_name": "cross_entropy"},
+        "optimizer": {"_name": "adam"},
+        "lr_scheduler": {"_name": "fixed"},
+        "optimization": {"max_update": 2, "lr": [0.001]},
+        "checkpoint": {"save_dir": str(tmp_path)},
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(config))
+    flags = ["--config-dir", str(tmp_path), "--config-name", "job"]
+    python("-m", "pipe_adapter", "run", "-m", "fairseq_cli.hydra_train", *flags, folder=tmp_path)
+    path = tmp_path / "checkpoint_last.pt"
+    assert "model.partitions.1.7.embed_tokens" in load(path)["model"]
+    assert len(toy.translate(path)) == 11
 
 
 def test_exit_in_the_middle_of_an_epoch(tmp_path):
