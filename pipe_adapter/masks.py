@@ -1,5 +1,9 @@
 """The causal attention mask."""
 
+# ruff: noqa: UP045
+
+from typing import Optional
+
 import torch
 from torch import Tensor
 
@@ -30,8 +34,33 @@ def generate_square_subsequent_mask(
     # A symbolic size is not compared, as that would tie an exported graph to one side.
     if (type(sz) is int and sz < _ONE_PASS_FROM) or is_compiling():
         return torch.full((sz, sz), barred, dtype=dtype, device=device).triu_(1)
+    return _in_one_pass(sz, barred, device, dtype)  # type: ignore[arg-type]
+
+
+# TorchScript compiles these two. It reads no global number, and before torch 2.1 no `X | None`.
+
+
+def _in_one_pass(
+    sz: int, barred: float, device: Optional[torch.device], dtype: Optional[torch.dtype]
+) -> Tensor:
     # Row i of the mask is a window on one line of 2 * sz - 1 values, so one copy writes it all.
     # The window moves left from row to row, and strides cannot be negative: hence the flip.
     line = torch.full((2 * sz - 1,), barred, dtype=dtype, device=device)
     line[:sz].zero_()
     return line.as_strided((sz, sz), (1, 1)).flip(0).contiguous()
+
+
+def _scriptable(
+    sz: int, device: Optional[torch.device] = None, dtype: Optional[torch.dtype] = None
+) -> Tensor:
+    if sz < 160:
+        return torch.full((sz, sz), float("-inf"), dtype=dtype, device=device).triu_(1)
+    return _in_one_pass(sz, float("-inf"), device, dtype)
+
+
+vars(generate_square_subsequent_mask).update(
+    __prepare_scriptable__=lambda: _scriptable,
+    # Older torch looks for that only on modules.
+    __script_if_tracing_wrapper=True,
+    __original_fn=_scriptable,
+)

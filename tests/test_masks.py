@@ -65,6 +65,22 @@ def test_attention_cannot_see_the_future(dtype):
     assert_close(whole[:, 9], attention(x[:, 9:10], x[:, :10], x[:, :10])[0][:, 0])
 
 
+class Masked(nn.Module):
+    def forward(self, x):
+        size = x.size(0)
+        return mask(size), mask(size, x.device, x.dtype), mask(size, dtype=torch.bool)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_compiles_under_torchscript():
+    scripted = torch.jit.script(Masked())
+    for size in SIZES:
+        x = torch.zeros(size, dtype=torch.float64)
+        for actual, expected in zip(scripted(x), Masked()(x), strict=True):
+            assert_same_bits(actual, expected)
+    assert_same_bits(torch.jit.script(mask)(3), mask(3))
+
+
 @pytest.mark.slow
 @needs_torch(2, 3)
 def test_compiles_without_a_graph_break():
