@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipe_adapter.compat.balance import balance_by_size as balance_by_size
     from pipe_adapter.compat.balance import balance_by_time as balance_by_time
+    from pipe_adapter.compat.balance import block_partition as block_partition
     from pipe_adapter.compat.balance import torch_balance_by_size as torch_balance_by_size
     from pipe_adapter.compat.balance import torch_balance_by_time as torch_balance_by_time
     from pipe_adapter.compat.batchnorm import DeferredBatchNorm as DeferredBatchNorm
     from pipe_adapter.compat.dialect import BalanceError as BalanceError
     from pipe_adapter.compat.dialect import verify_module as verify_module
     from pipe_adapter.compat.fairscale_pipe import FairscalePipe as FairscalePipe
+    from pipe_adapter.compat.fairscale_pipe import PipelineStyle as PipelineStyle
     from pipe_adapter.compat.gpipe import GPipe as GPipe
+    from pipe_adapter.compat.names import TORCHGPIPE_VERSION as TORCHGPIPE_VERSION
     from pipe_adapter.compat.recompute import checkpoint as checkpoint
     from pipe_adapter.compat.recompute import torch_checkpoint as torch_checkpoint
     from pipe_adapter.compat.torch_layers import PipeSequential as PipeSequential
@@ -34,11 +37,14 @@ _HOMES = {
     "FairscalePipe": "compat.fairscale_pipe",
     "GPipe": "compat.gpipe",
     "PipeSequential": "compat.torch_layers",
+    "PipelineStyle": "compat.fairscale_pipe",
     "Skippable": "stage.skip",
+    "TORCHGPIPE_VERSION": "compat.names",
     "TorchPipe": "compat.torch_pipe",
     "WithDevice": "compat.torch_layers",
     "balance_by_size": "compat.balance",
     "balance_by_time": "compat.balance",
+    "block_partition": "compat.balance",
     "checkpoint": "compat.recompute",
     "is_checkpointing": "stage.task",
     "is_recomputing": "stage.task",

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,6 +18,7 @@ from pipe_adapter.compat.torch_layers import unpacked
 from pipe_adapter.planning.ledger import size_of
 from pipe_adapter.planning.solver import check_stages, partition
 from pipe_adapter.split import options
+from pipe_adapter.split.balance import cut
 from pipe_adapter.split.devices import Device, parse_device, parse_devices, physical
 from pipe_adapter.stage.task import as_one_argument
 
@@ -81,6 +82,11 @@ def torch_balance_by_size(
 ) -> list[int]:
     """As :func:`balance_by_size`, but tuples are unpacked into arguments, as in torch's Pipe."""
     return _by_size(partitions, module, _as_inputs(input), chunks, param_scale, device, unpacked)
+
+
+def block_partition(sequence: Sequence[float], partitions: int = 1) -> list[list[float]]:
+    """Cut ``sequence`` into consecutive blocks, of which the largest sum is as small as can be."""
+    return [list(block) for block in cut(sequence, partition(sequence, partitions))]
 
 
 def _as_inputs(sample: Any) -> Any:

@@ -29,7 +29,8 @@ TORCH = ("torch.distributed.pipeline", "torch.distributed._pipeline")
 ROOTS = (FAIRSCALE, TORCHGPIPE, *TORCH)
 
 #: The releases whose behaviour is reproduced.
-VERSIONS = {"fairscale": "0.4.13", "torchgpipe": "0.0.7"}
+FAIRSCALE_VERSION = "0.4.13"
+TORCHGPIPE_VERSION = "0.0.7"
 
 #: The advice for anything under a root that :data:`NAMES` does not list.
 INTERNAL = (
@@ -37,7 +38,7 @@ INTERNAL = (
     "Use pipe_adapter.Pipe for one process, or pipe_adapter.DistributedPipe for many."
 )
 
-_MANY_PROCESSES = Refused(
+MANY_PROCESSES = Refused(
     "It belongs to fairscale's multi-process pipelines, which pipe-adapter does not reproduce. "
     "Use pipe_adapter.DistributedPipe(module, balance, chunks=...) under torchrun."
 )
@@ -57,11 +58,13 @@ def _unpacking(*names: str) -> Names:
 
 
 def _refused(*names: str) -> Names:
-    return dict.fromkeys(names, _MANY_PROCESSES)
+    return dict.fromkeys(names, MANY_PROCESSES)
 
 
 _PHASES = _compat("is_checkpointing", "is_recomputing")
 _BALANCE = _compat("balance_by_time", "balance_by_size")
+_SOLVE: Names = {"solve": Served("pipe_adapter.compat", "block_partition")}
+_STYLE = _compat("PipelineStyle")
 _CHECKS = _compat("verify_module", "BalanceError")
 _NO_CHUNK = _served("pipe_adapter", "NoChunk")
 _SKIPS = _served("pipe_adapter.skip", "skippable", "stash", "pop", "verify_skippables")
@@ -72,6 +75,7 @@ def _shared(root: str) -> dict[str, Names]:
     """The modules that fairscale and torch both inherited from torchgpipe."""
     return {
         f"{root}.balance": _BALANCE,
+        f"{root}.balance.blockpartition": _SOLVE,
         f"{root}.batchnorm": _compat("DeferredBatchNorm"),
         f"{root}.checkpoint": _PHASES | _compat("checkpoint"),
         f"{root}.skip": _SKIPS | _NAMESPACE,
@@ -85,19 +89,21 @@ def _fairscale() -> dict[str, Names]:
     many = _refused("AsyncPipe", "LazyModule", "MultiProcessPipe", "PipeRPCWrapper")
     return {
         "fairscale.nn": pipe | many,
-        FAIRSCALE: pipe | _PHASES | many | _refused("PipelineStyle"),
-        f"{FAIRSCALE}.pipe": pipe | _CHECKS | _refused("PipelineStyle"),
+        FAIRSCALE: pipe | _PHASES | many | _STYLE,
+        f"{FAIRSCALE}.pipe": pipe | _CHECKS | _STYLE,
+        f"{FAIRSCALE}.pipeline": _STYLE,
         f"{FAIRSCALE}.async_pipe": _refused("AsyncPipe"),
         f"{FAIRSCALE}.multiprocess_pipe": _refused("MultiProcessPipe"),
         f"{FAIRSCALE}.rpc": _refused("PipeRPCWrapper"),
-        f"{FAIRSCALE}.types": _refused("LazyModule", "PipelineStyle"),
+        f"{FAIRSCALE}.types": _refused("LazyModule") | _STYLE,
         **_shared(FAIRSCALE),
     }
 
 
 def _torchgpipe() -> dict[str, Names]:
+    version = {"__version__": Served("pipe_adapter.compat", "TORCHGPIPE_VERSION")}
     return {
-        TORCHGPIPE: _compat("GPipe") | _PHASES,
+        TORCHGPIPE: _compat("GPipe") | _PHASES | version,
         f"{TORCHGPIPE}.gpipe": _compat("GPipe") | _CHECKS,
         **_shared(TORCHGPIPE),
     }
@@ -115,6 +121,7 @@ def _torch(root: str) -> dict[str, Names]:
         **_shared(sync),
         f"{sync}.balance": _unpacking(*_BALANCE),
         f"{sync}._balance": _unpacking(*_BALANCE),
+        f"{sync}._balance.blockpartition": _SOLVE,
         f"{sync}.checkpoint": _PHASES | _unpacking("checkpoint"),
     }
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NoReturn, cast
 
 from pipe_adapter.compat.imports import find_after, load_within
-from pipe_adapter.compat.names import INTERNAL, NAMES, VERSIONS, Refused, is_replaced
+from pipe_adapter.compat.names import FAIRSCALE_VERSION, INTERNAL, NAMES, Refused, is_replaced
 
 # These are fairscale's own packages. They get a shim only where fairscale is missing.
 _PARENTS = ("fairscale", "fairscale.nn")
@@ -59,9 +59,9 @@ class ShimFinder:
 
     def create_module(self, spec: ModuleSpec) -> Shim:
         shim = Shim(spec.name)
-        vars(shim)["__all__"] = list(NAMES.get(spec.name, ()))
-        if spec.name in VERSIONS:
-            vars(shim)["__version__"] = VERSIONS[spec.name]
+        vars(shim)["__all__"] = [name for name in NAMES.get(spec.name, ()) if name[0] != "_"]
+        if spec.name == "fairscale":
+            vars(shim)["__version__"] = FAIRSCALE_VERSION
         return shim
 
     def exec_module(self, module: ModuleType) -> None:
@@ -104,11 +104,6 @@ def _refusal(name: str, advice: str) -> type:
 
     class Refusal(type):
         __call__ = refuse
-
-        def __getattr__(cls, member: str) -> NoReturn:
-            if member[:1].isupper():  # A member of an enum, such as PipelineStyle.MultiProcess.
-                refuse()
-            raise AttributeError(member)
 
     return Refusal(name, (), {"__doc__": advice})
 

@@ -1,11 +1,15 @@
 import copy
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from pipe_adapter import compat
 from pipe_adapter.compat import balance, balance_by_size, balance_by_time
 from tests.compat.libraries import Apply, skip_pair
 
@@ -63,3 +67,12 @@ def test_any_model_is_measured_and_left_as_it_was(ours, name):
     assert_close((model.state_dict(), sample, torch.get_rng_state()), before)
     assert not any(module.training for module in model.modules())
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=12), st.data())
+def test_blocks_are_no_worse_than_torchgpipes(costs, data):
+    solve = pytest.importorskip("torchgpipe.balance.blockpartition").solve
+    count = data.draw(st.integers(1, len(costs)))
+    blocks = compat.block_partition(costs, partitions=count)
+    assert len(blocks) == count and all(blocks) and list(chain(*blocks)) == costs
+    assert max(map(sum, blocks)) <= max(map(sum, solve(costs, count)))

@@ -55,8 +55,20 @@ def test_every_refused_name_imports_and_then_points_to_distributed_pipe(shims):
         for cls in (refused, type(refused)("Subclass", (refused,), {})):
             with pytest.raises(NotImplementedError, match=rf"{name} .*DistributedPipe"):
                 cls(torch.nn.Sequential(), balance=[1])
+
+
+def test_only_the_single_process_style_builds_a_pipe(shims):
+    scope = execute("from fairscale.nn.pipe.pipeline import *; from fairscale.nn import Pipe")
+    pipe, styles, model = (
+        scope["Pipe"],
+        scope["PipelineStyle"],
+        torch.nn.Sequential(torch.nn.ReLU()),
+    )
+    assert pipe(model, [1], devices=["cpu"], style=styles.SingleProcess)(-torch.ones(1)) == 0
     with pytest.raises(NotImplementedError, match="DistributedPipe"):
-        execute("from fairscale.nn.pipe import PipelineStyle; PipelineStyle.MultiProcess")
+        pipe(model, [1], style=pipe.MultiProcess, worker_map={})
+    with pytest.raises(TypeError, match="chunk"):
+        pipe(model, [1], chunk=2)
 
 
 def test_attributes_lead_from_the_top_package(shims):
