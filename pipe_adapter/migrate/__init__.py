@@ -3,7 +3,7 @@
 =============================================  ==================================================
 ``discover``, ``documents``, ``notebook``      find the files, read them and write them back
 ``project``                                    what other files do with this one
-``program``, ``flow``, ``parts``               what a name is bound to, and where a value goes
+``program``, ``scopes``, ``flow``, ``parts``   what a name is bound to, and where a value goes
 ``references``                                 where a file names the old libraries
 ``verdict``, ``layers``, ``staging``           whether the native ``Pipe`` computes the same
 ``imports``, ``calls``, ``rpc``, ``editor``    the changes

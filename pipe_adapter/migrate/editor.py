@@ -47,7 +47,10 @@ class Editor:
         self.insert(self.program.start(before), "".join(s + separator for s in statements))
 
     def replace_statement(self, statement: Node, statements: Sequence[str]) -> None:
-        """Put any number of simple statements in the place of one, keeping its comments."""
+        """Put any number of simple statements in the place of one.
+
+        The comments inside it stay, unless it is removed.
+        """
         if not statements:
             self._gone.add(statement)
             self._removed.append(statement)
@@ -72,7 +75,7 @@ class Editor:
         by_line: dict[Node, list[Node]] = defaultdict(list)
         for statement in self._removed:
             by_line[self.program.parent(statement)].append(statement)
-        emptied = [line for line, gone in by_line.items() if len(gone) == len(_body(line))]
+        emptied = {line for line, gone in by_line.items() if len(gone) == len(_body(line))}
         edits = []
         for line in by_line:
             if line not in emptied:
@@ -104,8 +107,7 @@ class Editor:
         if isinstance(line, cst.SimpleStatementSuite):
             return Edit(start, end, "pass")
         trailing = cst.ensure_type(line, cst.SimpleStatementLine).trailing_whitespace
-        kept = [text for part in (*_body(line), trailing) for text in self._comments(part)]
-        kept += ["pass"] * needs_pass
+        kept = self._comments(trailing) + ["pass"] * needs_pass
         text = "".join(f"{self._indent(first)}{item}\n" for item in kept)
         return Edit((start[0], 0), (end[0], sys.maxsize), text)
 
@@ -131,5 +133,5 @@ def _body(line: Node) -> Sequence[Node]:
 
 def _line_end(lines: Sequence[str], number: int) -> str:
     """The end of this line, or of the nearest one above that has an end."""
-    ends = (line[len(line.rstrip("\r\n")) :] for line in reversed(lines[:number]))
+    ends = (lines[at][len(lines[at].rstrip("\r\n")) :] for at in reversed(range(number)))
     return next(filter(None, ends), "\n")

@@ -135,7 +135,7 @@ class ImportRewriter:
         groups: dict[str, list[str]] = defaultdict(list)
         for local, served in NAMES[source].items():
             exported = local in wanted and not self.program.all_bindings(local, statement)
-            if isinstance(served, Served) and (local in free or exported):
+            if isinstance(served, Served) and (local in free or exported) and local[0] != "_":
                 module, name = self._target(served)
                 groups[module].append(_spell(name, local))
                 free.discard(local)

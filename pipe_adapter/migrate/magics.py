@@ -12,10 +12,6 @@ _MAGIC = re.compile(rf"(\s*)(?:([\w.,\s]+=\s*)[%!]|[%!?]|{_COMMANDS}|[\w.*]+\?+\
 _RUNS_CODE = re.compile(
     r"\s*(?:[\w.,\s]+=\s*)?%+(?:time|timeit|prun|debug|memit|lprun|store)\b(.*)"
 )
-_OLD_PIPE = re.compile(
-    r"\b(?:from|import)\s+torchgpipe|torchgpipe\.\w*[A-Z]|distributed\._?pipeline\b"
-    r"|fairscale\.nn(?:\.[Pp]ipe\b|\s+import\b.*[Pp]ipe\b)"
-)
 
 
 def mask_magics(source: Sequence[str]) -> list[str]:
@@ -52,7 +48,3 @@ def hidden_names(source: Sequence[str], code: Sequence[str]) -> set[str]:
     statements = [match[1] for match in map(_RUNS_CODE.match, masked) if match]
     statements += [field for line in masked for field in re.findall(r"\{(.*?)\}", line)]
     return {name for text in statements for name in re.findall(r"(?<![\w.])\w+", text)}
-
-
-def names_old_library(line: str) -> bool:
-    return _OLD_PIPE.search(line) is not None

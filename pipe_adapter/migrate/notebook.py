@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from pipe_adapter.migrate.documents import decode, split_lines, unified_diff
-from pipe_adapter.migrate.magics import hidden_names, mask_magics, names_old_library
+from pipe_adapter.migrate.magics import hidden_names, mask_magics
+from pipe_adapter.migrate.references import names_old_library
 from pipe_adapter.migrate.report import Remark, Unreadable
 
 _DECODER = json.JSONDecoder()
@@ -41,7 +43,11 @@ class Notebook:
         self.remarks: list[Remark] = []
         self.hidden_names: frozenset[str] = frozenset()
         self._cells: list[_Cell] = []
-        for number, span, source in _code_cells(self._text):
+        try:
+            cells = list(_code_cells(self._text))
+        except RecursionError:
+            raise Unreadable("its JSON is nested too deeply to read. Clear its outputs.") from None
+        for number, span, source in cells:
             cell = _Cell(number, span, len(self.lines), source, mask_magics(source))
             self._cells.append(cell)
             self.lines += cell.code
@@ -126,8 +132,24 @@ def _dump_like(old: str, source: str) -> str:
     spelled = {json.loads(old[start:end]): old[start:end] for start, end in spans}
     items = [
         spelled.get(line) or json.dumps(line, ensure_ascii=old.isascii())
-        for line in split_lines(source)
+        for line in _cut_like([json.loads(old[start:end]) for start, end in spans], source)
     ]
     opening, closing = old[: spans[0][0]], old[spans[-1][1] :]
     comma = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{opening[1:]}"
     return opening + comma.join(items) + closing if items else "[]"
+
+
+def _cut_like(old: list[str], source: str) -> list[str]:
+    """Jupyter makes an item of each line. Other tools put several in one, or all."""
+    sizes = [len(split_lines(item)) for item in old]
+    lines = split_lines(source)
+    if max(sizes) <= 1:
+        return lines
+    # Each line that stays is in its old item, and a new one is with the line before it.
+    homes = [number for number, size in enumerate(sizes) for _ in range(size)]
+    items = [""] * len(old)
+    changes = SequenceMatcher(None, split_lines("".join(old)), lines).get_opcodes()
+    for _, start, stop, first, last in changes:
+        for at, line in enumerate(lines[first:last], start):
+            items[homes[max(min(at, stop - 1), 0)]] += line
+    return list(filter(None, items))

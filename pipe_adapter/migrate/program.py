@@ -4,21 +4,25 @@ import ast
 import math
 import re
 import warnings
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import libcst as cst
 from libcst import metadata
 
 from pipe_adapter.migrate.report import Unreadable
+from pipe_adapter.migrate.scopes import LinearScopeProvider
 
 Node = cst.CSTNode
 N = TypeVar("N", bound=Node)
 #: A line counted from 1, and a column counted from 0.
 Point = tuple[int, int]
+
+TOO_DEEP = "it is nested too deeply to read. Split up the longest line."
 
 _ASSIGNMENTS = (cst.Assign, cst.AnnAssign, cst.AugAssign)
 _RUNS_LATER = (cst.FunctionDef, cst.Lambda, cst.GeneratorExp)
@@ -39,6 +43,7 @@ class Outside:
 
 def parse(text: str) -> cst.Module:
     try:
+        _python_tree(text)  # Where Python's parser gives up, LibCST's overflows the stack.
         return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
         line = min(error.raw_line, text.rstrip().count("\n") + 1)
@@ -49,10 +54,22 @@ def parse(text: str) -> cst.Module:
 
 def quick_parse(text: str) -> ast.Module | None:
     """Parse with Python's own parser, which is many times faster than LibCST."""
-    with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError):
-        warnings.simplefilter("ignore")
-        return ast.parse(text)
+    with suppress(Unreadable):
+        return _python_tree(text)
     return None
+
+
+def _python_tree(text: str) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(text)
+        except (MemoryError, RecursionError):
+            raise Unreadable(TOO_DEEP) from None
+        except (SyntaxError, ValueError) as error:
+            if "too many" in str(error):  # Brackets, or levels of indentation.
+                raise Unreadable(TOO_DEEP, getattr(error, "lineno", 1)) from None
+            return None
 
 
 class _Index(cst.CSTVisitor):
@@ -77,6 +94,19 @@ class _Index(cst.CSTVisitor):
         self.slices[original_node] = slice(self._open.pop(), len(self.nodes))
 
 
+@dataclass
+class _Variable:
+    """One name in one scope. Each list of bindings is in the order in which they take effect."""
+
+    assignments: list[metadata.Assignment]
+    bindings: list[Node]
+    local: list[Node] = field(default_factory=list)
+    #: A binding under ``global`` or ``nonlocal`` may run at any time.
+    remote: list[Node] = field(default_factory=list)
+    #: The local ones, by the block whose later statements cannot run without them.
+    sure: dict[Node | None, list[Node]] = field(default_factory=dict)
+
+
 def root_of(node: Node) -> Node:
     """Return ``a`` for ``a.b.c``."""
     while isinstance(node, cst.Attribute):
@@ -93,9 +123,10 @@ class Program:
         self.outside = outside
         wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._spans = wrapper.resolve(metadata.PositionProvider)
-        self._scopes = wrapper.resolve(metadata.ScopeProvider)
+        self._scopes = wrapper.resolve(LinearScopeProvider)
         self._index = _Index()
         self.module.visit(self._index)
+        self._variables: dict[tuple[metadata.Scope, str], _Variable] = {}
 
         scopes = {scope for scope in self._scopes.values() if scope is not None}
         accesses = {root_of(a.node): a.scope for scope in scopes for a in scope.accesses}
@@ -172,25 +203,40 @@ class Program:
 
     def all_bindings(self, name: str, at: Node) -> list[Node]:
         """Every binding of the variable that ``name`` means at a node, reaching or not."""
-        return [self._binding(assignment) for assignment in self._assignments(name, at)]
+        return self._variable(name, at).bindings
 
     def is_exposed(self, name: cst.Name) -> bool:
         """Whether this variable may be read by code that cannot be followed."""
-        for assignment in self._assignments(name.value, name):
+        for assignment in self._variable(name.value, name).assignments:
             if isinstance(assignment.scope, metadata.ClassScope):
                 return True
             if isinstance(assignment.scope, metadata.GlobalScope):
                 return self.outside.sees_all or name.value in self.pinned
         return False
 
-    def _assignments(self, name: str, at: Node) -> list[metadata.Assignment]:
+    def _variable(self, name: str, at: Node) -> _Variable:
         scopes = (self._scopes.get(node) for node in (at, *self.ancestors(at)))
         scope = next(scope for scope in scopes if scope is not None)
-        found = [item for item in scope[name] if isinstance(item, metadata.Assignment)]
-        if isinstance(scope, metadata.ClassScope):  # Until it binds a name, it sees the outer one.
-            outer = scope.parent[name]
-            found += [a for a in outer if isinstance(a, metadata.Assignment) and a not in found]
-        return sorted(found, key=lambda assignment: self.start(self._binding(assignment)))
+        if (scope, name) not in self._variables:
+            self._variables[scope, name] = self._new_variable(scope, name)
+        return self._variables[scope, name]
+
+    def _new_variable(self, scope: metadata.Scope, name: str) -> _Variable:
+        # Until a class binds a name, it sees the outer one.
+        seen = scope[name] | (
+            scope.parent[name] if isinstance(scope, metadata.ClassScope) else set()
+        )
+        found = [item for item in seen if isinstance(item, metadata.Assignment)]
+        found.sort(key=lambda assignment: self.start(self._binding(assignment)))
+        variable = _Variable(found, list(map(self._binding, found)))
+        for assignment in sorted(found, key=lambda a: self._time(self._binding(a))):
+            binding = self._binding(assignment)
+            if self._scopes.get(assignment.node) is assignment.scope:
+                variable.local.append(binding)
+                variable.sure.setdefault(self._block(binding), []).append(binding)
+            else:
+                variable.remote.append(binding)
+        return variable
 
     def _binding(self, assignment: metadata.Assignment) -> Node:
         if isinstance(assignment, metadata.ImportAssignment):
@@ -202,17 +248,17 @@ class Program:
 
         Old scripts say ``model = Pipe(model)``, so one variable holds two kinds of value.
         """
-        assignments = self._assignments(name.value, name)
-        if len(assignments) < 2:
-            return [self._binding(assignment) for assignment in assignments]
-        # A binding under `global` or `nonlocal` may run at any time.
-        local = [self._binding(a) for a in assignments if self._scopes.get(a.node) is a.scope]
-        remote = [b for b in map(self._binding, assignments) if b not in local]
-        path = list(self.ancestors(name))
-        sure = [b for b in local if self._block(b) in path and self._time(b) <= self.start(name)]
+        variable = self._variable(name.value, name)
+        if len(variable.bindings) < 2:
+            return variable.bindings
+        path, sure = list(self.ancestors(name)), []
+        for block in path:
+            bindings = variable.sure.get(block, [])
+            if earlier := bisect_right(bindings, self.start(name), key=self._time):
+                sure.append(bindings[earlier - 1])
         last = max(sure, key=self._time, default=None)
         if last is None:
-            owner = getattr(assignments[0].scope, "node", self.module)
+            owner = getattr(variable.assignments[0].scope, "node", self.module)
             since, top = (0, 0), owner if owner in path else self.module
         else:
             since, top = self._time(last), self._block(last)
@@ -224,7 +270,9 @@ class Program:
                 until = max(until, self.end(outer))
         if last is None and isinstance(top, cst.BaseComp):  # Its variables come after their use.
             until = self.end(top)
-        return [b for b in local if since <= self._time(b) <= until] + remote
+        first = bisect_left(variable.local, since, key=self._time)
+        stop = bisect_right(variable.local, until, key=self._time)
+        return variable.local[first:stop] + variable.remote
 
     def _statement(self, binding: Node) -> Node:
         parent = self.parent(binding)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from pipe_adapter.compat.names import INTERNAL, NAMES, ROOTS, Refused, Served, is_replaced
+from pipe_adapter.compat.names import (
+    INTERNAL,
+    MANY_PROCESSES,
+    NAMES,
+    ROOTS,
+    Refused,
+    Served,
+    is_replaced,
+)
 from pipe_adapter.migrate.flow import Flow
 from pipe_adapter.migrate.program import Node, root_of
 from pipe_adapter.migrate.report import Remark
@@ -13,6 +21,12 @@ from pipe_adapter.migrate.report import Remark
 _MENTION = re.compile(
     r"torchgpipe|\._?pipeline\b|torch\.distributed\s+import\b[^)=]*\b_?pipeline\b"
 )
+_OLD_PIPE = re.compile(
+    r"\b(?:from|import)\s+torchgpipe\b|torchgpipe\.\w*[A-Z]|distributed\._?pipeline\b"
+    r"|fairscale\.nn(?:\.[Pp]ipe\b|\s+import\b.*[Pp]ipe\b)"
+)
+_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from [\w.]+ )?import .*", re.MULTILINE)
+_REFUSED_STYLES = ("AsyncSchedule", "MultiProcess")
 _SEE = "Import what you need from pipe_adapter or pipe_adapter.compat instead."
 _LOOKS_UP = re.compile(r"import_module|__import__|find_spec|importorskip|\bpatch\b")
 
@@ -30,6 +44,15 @@ def mentions_old_pipe(text: str) -> bool:
     if "fairscale" in text and any(name in text for name in ("pipe", *NAMES["fairscale.nn"])):
         return True
     return _MENTION.search(text) is not None
+
+
+def names_old_library(text: str) -> bool:
+    """For code that is not parsed, since it is in a magic or a string."""
+    return _OLD_PIPE.search(_with_line_ends(text)) is not None
+
+
+def _with_line_ends(text: str) -> str:
+    return re.sub(r"\\[nr]", "\n", text)
 
 
 def look_up(path: str) -> Served | Refused | None:
@@ -62,7 +85,11 @@ def find_references(flow: Flow) -> tuple[list[Reference], list[Remark]]:
             remarks.append(Remark(flow.program.line(node), message, todo=True))
         elif targets := frozenset(t for t in map(look_up, paths) if isinstance(t, Served)):
             references.append(Reference(node, targets))
-    return references, remarks + _quoted_paths(flow)
+            member = flow.attribute_of(node)
+            if member and member.attr.value in _REFUSED_STYLES:
+                message = refusal(flow.program.text(member), MANY_PROCESSES)
+                remarks.append(Remark(flow.program.line(node), message, todo=True))
+    return references, remarks + _quoted_paths(flow) + _quoted_imports(flow)
 
 
 def _is_listed(path: str) -> bool:
@@ -129,7 +156,7 @@ def _hides_old_names(flow: Flow, node: Node, path: str) -> bool:
 def _quoted_paths(flow: Flow) -> list[Remark]:
     remarks = []
     for string in flow.program.find(cst.SimpleString):
-        path = string.raw_value
+        path = _with_line_ends(string.raw_value).strip()
         if not re.fullmatch(r"[\w.]+", path) or not (is_replaced(path) or look_up(path)):
             continue
         # A bare "torchgpipe" is more often a flag's value or a requirement than an import.
@@ -138,3 +165,17 @@ def _quoted_paths(flow: Flow) -> list[Remark]:
             message = f"a string names {path}, and strings are not rewritten. {_SEE}"
             remarks.append(Remark(flow.program.line(string), message, todo=True))
     return remarks
+
+
+def _quoted_imports(flow: Flow) -> list[Remark]:
+    """Old imports in code that is written out or run later. A docstring runs nowhere."""
+    program = flow.program
+    texts: dict[Node, str] = {s: s.raw_value for s in program.find(cst.SimpleString)}
+    texts |= {part: part.value for part in program.find(cst.FormattedStringText)}
+    message = f"a string holds an old import, and strings are not rewritten. {_SEE}"
+    return [
+        Remark(program.line(node), message, todo=True)
+        for node, text in texts.items()
+        if not isinstance(program.parent(node), cst.Expr)
+        and any(map(names_old_library, _IMPORT.findall(_with_line_ends(text))))
+    ]

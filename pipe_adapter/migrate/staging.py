@@ -6,6 +6,7 @@ of random draws, and the device on which the output arrives.
 """
 
 import re
+from functools import cached_property
 
 import libcst as cst
 
@@ -37,14 +38,11 @@ class Staging:
         """Return a call that may draw random numbers while ``module`` runs."""
         if self._has_fixed_stages(module):
             return None
-        # A dropout layer may reach a model in ways that are not followed, so any one counts.
-        layers = filter(self._is_random_layer, self.program.find(cst.Call))
-        return next(layers, None) or next(filter(self._may_draw, self._calls(module)), None)
+        return self._random_layer or next(filter(self._may_draw, self._calls(module)), None)
 
     def stray_layer(self, module: Node) -> Node | None:
         """Return a layer that torch's Pipe may have run on the CPU while others were on a GPU."""
-        moves = any(method_name(call) == "to" for call in self.program.find(cst.Call))
-        if self._has_fixed_stages(module) or not (moves or "cuda" in "".join(self.program.lines)):
+        if self._has_fixed_stages(module) or not self._moves_layers:
             return None
         for child in self.layers.parts.items(module):
             for made in self.layers.parts.made_at(child):
@@ -52,6 +50,16 @@ class Staging:
                 if not any(map(_HAS_PARAMETERS.fullmatch, paths)):
                     return made
         return None
+
+    @cached_property
+    def _random_layer(self) -> Node | None:
+        """A dropout layer may reach a model in ways that are not followed, so any one counts."""
+        return next(filter(self._is_random_layer, self.program.find(cst.Call)), None)
+
+    @cached_property
+    def _moves_layers(self) -> bool:
+        moves = any(method_name(call) == "to" for call in self.program.find(cst.Call))
+        return moves or "cuda" in "".join(self.program.lines)
 
     def _has_fixed_stages(self, module: Node) -> bool:
         return set(map(self.layers.parts.callee, self.flow.origins(module))) == {"partition_model"}

@@ -5,7 +5,7 @@ to be the same in both. The first use of any other kind is the reason for keepin
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, NoReturn
 
 import libcst as cst
@@ -65,10 +65,10 @@ class Findings(NamedTuple):
 
 def constructors(flow: Flow, dialect: Served, references: Sequence[Reference]) -> list[cst.Call]:
     """The calls that surely build this dialect."""
-    classes = [node for node, targets in references if targets == {dialect}]
+    classes = dict.fromkeys(node for node, targets in references if targets == {dialect})
     uses = dict.fromkeys(use for node in classes for use in flow.uses(node))
     calls = filter(None, map(flow.call_of, uses))
-    return [call for call in calls if set(flow.origins(call.func)) <= set(classes)]
+    return [call for call in calls if set(flow.origins(call.func)) <= classes.keys()]
 
 
 class Judge:
@@ -77,17 +77,18 @@ class Judge:
         self._dialect, self._references = dialect, references
         self._is_torch = dialect.name == TORCH_PIPE
         self._layers = Layers(flow)
+        self._staging = Staging(self._layers)
 
     def clear(self) -> Findings:
         """Check every use, and raise :class:`Doubt` at the first that may differ."""
         built = constructors(self.flow, self._dialect, self._references)
         self._check_file()
-        self._check_class(built)
+        self._check_class(set(built))
         for constructor in built:
             self._check_constructor(constructor)
         uses = dict.fromkeys(use for pipe in built for use in self._pipe_uses(pipe))
         calls = list(filter(None, map(self._check_use, uses)))
-        return Findings(built, self._unwraps(calls, built) if self._is_torch else [])
+        return Findings(built, self._unwraps(calls, set(built)) if self._is_torch else [])
 
     def _doubt(self, node: Node, reason: str) -> NoReturn:
         text = " ".join(self.program.text(node).split())
@@ -128,7 +129,7 @@ class Judge:
                 return node.raw_value
         return None
 
-    def _check_class(self, built: Sequence[cst.Call]) -> None:
+    def _check_class(self, built: Set[cst.Call]) -> None:
         for node, targets in self._references:
             if self._dialect not in targets:
                 continue
@@ -168,10 +169,9 @@ class Judge:
             self._check_balance(args["balance"].value)
 
     def _check_stages(self, module: Node) -> None:
-        staging = Staging(self._layers)
-        if call := staging.random_source(module):
+        if call := self._staging.random_source(module):
             self._doubt(call, "{} may draw random numbers, and other stages would draw others")
-        if layer := staging.stray_layer(module):
+        if layer := self._staging.stray_layer(module):
             self._doubt(layer, "{} may have no parameters, and torch's Pipe ran those on the CPU")
 
     def _check_balance(self, balance: Node) -> None:
@@ -231,21 +231,21 @@ class Judge:
                 return iterable is use
         return self.flow.passed_to(use) in _SEQUENCE_FUNCTIONS
 
-    def _unwraps(self, calls: Sequence[cst.Call], pipes: Sequence[cst.Call]) -> list[cst.Call]:
+    def _unwraps(self, calls: Sequence[cst.Call], pipes: Set[cst.Call]) -> list[cst.Call]:
         """The native ``Pipe`` returns no RRef, so each has to be unwrapped in plain sight."""
-        unwraps = []
+        unwraps, results = [], set(calls)
         for use in dict.fromkeys(use for call in calls for use in self.flow.uses(call)):
             if isinstance(self.program.parent(use), cst.Expr):
                 continue
             unwrap = self.flow.method_call(use)
             if not unwrap or unwrap.args or method_name(unwrap) not in ("local_value", "to_here"):
                 self._lost(use, "the RRef that the pipe returns")
-            if not all(self._is_result(made, calls, pipes) for made in self.flow.origins(use)):
+            if not all(self._is_result(made, results, pipes) for made in self.flow.origins(use)):
                 self._doubt(unwrap, "{} may also meet something that is no pipe's result")
             unwraps.append(unwrap)
         return unwraps
 
-    def _is_result(self, made: Node, calls: Sequence[cst.Call], pipes: Sequence[cst.Call]) -> bool:
+    def _is_result(self, made: Node, calls: Set[cst.Call], pipes: Set[cst.Call]) -> bool:
         if not isinstance(made, cst.Call) or made not in calls:
             return False
         func = made.func

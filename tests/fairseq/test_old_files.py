@@ -104,7 +104,9 @@ def test_finetuning(toy, task, modern, old, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--to", "plain"], ["--balance", "4,4"]])
-def test_convert_writes_what_fairseq_reads_unaided(translate, old, expected, tmp_path, flags, caplog):
+def test_convert_writes_what_fairseq_reads_unaided(
+    translate, old, expected, tmp_path, flags, caplog
+):
     assert main(["convert", str(old), str(new := tmp_path / "new.pt"), *flags]) == 0
     assert_same_translations(translate(new), expected)
     assert "ignoring" not in caplog.text

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -266,3 +267,37 @@ def test_it_imports_no_torch_and_fits_an_ascii_terminal(tmp_path):
     done = subprocess.run([sys.executable, "-c", script, tmp_path], env=env, capture_output=True)
     assert done.stdout.endswith(b"1 False\n")
     assert rb"caf\xe9" in done.stdout
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [2], [1, 2]])
+def test_a_cell_keeps_the_items_that_it_was_cut_into(migrate, cuts):
+    def saved(code):
+        lines = code.splitlines(keepends=True)
+        items = ["".join(lines[start:stop]) for start, stop in pairwise([0, *cuts, None])]
+        return json.dumps({"cells": [{"cell_type": "code", "source": items}]}, indent=1)
+
+    path = write("a.ipynb", saved(OLD))
+    assert migrate("--write", "a.ipynb")[0] == 0
+    assert path.read_text() == saved(NEW)
+
+
+DEEP = 100_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ipynb", '{"cells": [], "metadata": ' + "[" * DEEP + "]" * DEEP + "}"),
+        ("a.py", "x = " + "[" * DEEP + "]" * DEEP),
+        ("a.py", "x = " + "-" * DEEP + "1"),
+        ("a.py", "import torchgpipe\nx = " + "1 + " * DEEP + "1"),
+    ],
+    ids=["notebook", "brackets", "signs", "sum"],
+)
+def test_a_file_nested_too_deeply_is_one_line_and_the_rest_go_on(migrate, name, content):
+    write(name, content)
+    other = write("b.py", OLD)
+    status, _, err = migrate("--write", ".")
+    [remark, _] = err.splitlines()
+    assert status == 0 and remark.startswith(name) and "nested too deeply" in remark
+    assert other.read_text(encoding="utf-8") == NEW

@@ -45,6 +45,14 @@ REWRITES = {
         "import torchgpipe.skip as s\ns.skippable(), s.skippable.stash\n",
         "import pipe_adapter.skip\npipe_adapter.skip.skippable(), pipe_adapter.skip.stash\n",
     ),
+    "the version": (
+        "import torchgpipe\nprint(torchgpipe.__version__)\n",
+        "import pipe_adapter.compat\nprint(pipe_adapter.compat.TORCHGPIPE_VERSION)\n",
+    ),
+    "the solver": (
+        "from torchgpipe.balance import blockpartition\nblockpartition.solve(x, 2)\n",
+        "import pipe_adapter.compat\npipe_adapter.compat.block_partition(x, 2)\n",
+    ),
     "unused module": ("import os, torchgpipe, sys\n", "import os, sys\n"),
     "a block keeps a body": (
         "try:\n    import torchgpipe  # probe\nexcept ImportError:\n    raise\n",
@@ -91,6 +99,7 @@ def test_rewrites(before, after):
         "from multiprocessing import Pipe\nimport fairscale\nPipe(1, 2)\n",
         "from .torchgpipe import GPipe\n",
         "from torch.distributed.pipelining import pipeline\n",
+        "print('Do not import torchgpipe.'), run('import torchgpipe_extras')\n",
         "import torchgpipe_extras\ntorchgpipe_extras.GPipe\n",
         '"""from torchgpipe import GPipe"""\n# fairscale.nn.Pipe\nchoices = ["torchgpipe"]\n',
     ],
@@ -125,6 +134,9 @@ def test_every_name_in_the_table_is_rewritten_or_listed():
         ("import fairscale\ngetattr(fairscale.nn, 'Pipe')\n", 2, "used as a value"),
         ("import importlib\nimportlib.import_module('torchgpipe')\n", 2, "a string names"),
         ("mock.patch('fairscale.nn.Pipe')\n", 1, "a string names"),
+        ("write('from fairscale.nn import Pipe\\n')\n", 1, "holds an old import"),
+        (f"write(f'{{x}} = 1\\nimport {TORCH}\\n')\n", 1, "holds an old import"),
+        ("code = 'import os; import torchgpipe'\n", 1, "holds an old import"),
         ("import torchgpipe\npipe_adapter = 1\ntorchgpipe.GPipe\n", 3, "Rename it"),
         ("import torchgpipe\n__all__ = ['torchgpipe']\n", 1, "used from elsewhere"),
         (
@@ -140,3 +152,9 @@ def test_what_cannot_be_rewritten_is_listed(source, line, advice):
     [(found, message)] = result.todos
     assert found == line
     assert advice in message
+
+
+def test_a_multi_process_style_is_listed():
+    result = migrated("from fairscale.nn.pipe.pipeline import PipelineStyle as S\nS.MultiProcess\n")
+    [(line, message)] = result.todos
+    assert line == 2 and "DistributedPipe" in message

@@ -24,9 +24,10 @@ def with_pipe(body):
             options = Options(init_method="file://{}".format(name))
             init_rpc(
                 "worker", None, 0, 1,  # alone
+                # The options.
                 options,
             )""",
-            "# alone\n",
+            "",
         ),
     ],
 )
