@@ -58,6 +58,7 @@ def _scriptable(
     return _in_one_pass(sz, float("-inf"), device, dtype)
 
 
+_scriptable.__name__ = generate_square_subsequent_mask.__name__
 vars(generate_square_subsequent_mask).update(
     __prepare_scriptable__=lambda: _scriptable,
     # Older torch looks for that only on modules.

@@ -15,7 +15,6 @@ from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import storage_id
 from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.torch_layers import unpacked
-from pipe_adapter.planning.ledger import size_of
 from pipe_adapter.planning.solver import check_stages, partition
 from pipe_adapter.split import options
 from pipe_adapter.split.balance import cut
@@ -128,7 +127,7 @@ def _by_size(
 
     def size(layer: nn.Module, args: tuple[Any, ...], device: torch.device) -> tuple[Any, float]:
         output, activations = _activation_bytes(layer, args)
-        return output, activations * scale + param_scale * sum(map(size_of, layer.parameters()))
+        return output, activations * scale + param_scale * sum(map(_bytes, layer.parameters()))
 
     return partition(_measure(size, module, few.pieces[0], device, arguments), stages)
 
@@ -177,7 +176,11 @@ def _activation_bytes(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, int
         output = layer(*args)
     sizes: dict[int, int] = {}
     for tensor in (*kept, *tree.tensors(output)):
-        sizes[storage_id(tensor)] = max(sizes.get(storage_id(tensor), 0), size_of(tensor))
+        sizes[storage_id(tensor)] = max(sizes.get(storage_id(tensor), 0), _bytes(tensor))
     for tensor in (*tree.tensors(args), *layer.parameters(), *layer.buffers()):
         sizes.pop(storage_id(tensor), None)
     return output, sum(sizes.values())
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
