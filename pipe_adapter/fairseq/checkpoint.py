@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipe_adapter.fairseq import keys, optimizer
-from pipe_adapter.fairseq.keys import Form
+from pipe_adapter.fairseq.keys import PipelineKeys
 from pipe_adapter.fairseq.settings import Settings
 from pipe_adapter.keys.renaming import some
 
@@ -22,12 +22,12 @@ def is_checkpoint(value: Any) -> bool:
     )
 
 
-def with_weights_for(checkpoint: Mapping[str, Any], form: Form | None) -> dict[str, Any]:
+def with_weights_for(checkpoint: Mapping[str, Any], layout: PipelineKeys | None) -> dict[str, Any]:
     """Return the checkpoint with its weights and their moving averages converted."""
-    if keys.is_pipeline(checkpoint["model"]) != (form is not None):
-        Settings(checkpoint).check_crossing(to_pipeline=form is not None)
-    weights = keys.convert_weights(checkpoint["model"], form)
-    if strays := [key for key in weights if keys.is_pipeline([key]) != (form is not None)]:
+    if keys.is_pipeline(checkpoint["model"]) != (layout is not None):
+        Settings(checkpoint).check_crossing(to_pipeline=layout is not None)
+    weights = keys.convert_weights(checkpoint["model"], layout)
+    if strays := [key for key in weights if keys.is_pipeline([key]) != (layout is not None)]:
         raise ValueError(
             f"the model has no place for the checkpoint's {some(strays)}.\n"
             "Give it the layers and options that the checkpoint was trained with."
@@ -35,23 +35,23 @@ def with_weights_for(checkpoint: Mapping[str, Any], form: Form | None) -> dict[s
     converted = {**checkpoint, "model": weights}
     if extra := checkpoint.get("extra_state"):
         averages = {
-            key: keys.convert_weights(extra[key], form) for key in _AVERAGES if key in extra
+            key: keys.convert_weights(extra[key], layout) for key in _AVERAGES if key in extra
         }
         converted["extra_state"] = {**extra, **averages}
     return converted
 
 
 def optimizer_for(
-    checkpoint: Mapping[str, Any], form: Form | None, *, fused_copies: bool
+    checkpoint: Mapping[str, Any], layout: PipelineKeys | None, *, fused_copies: bool
 ) -> dict[str, Any]:
-    """Return the checkpoint's optimizer state for the model with ``form``.
+    """Return the checkpoint's optimizer state for the model with ``layout``.
 
     ``fused_copies`` says that the ordinary model is that of fairseq 0.12.2.
     """
     weights, tied = checkpoint["model"], Settings(checkpoint).tied_tables
-    origins = keys.key_map(weights, form)
+    origins = keys.key_map(weights, layout)
     names = optimizer.parameter_names(origins, tied)
-    if form is None and fused_copies:
+    if layout is None and fused_copies:
         names = optimizer.with_fused_copies(names)
     return optimizer.convert_optimizer(
         checkpoint[OPTIMIZER],

@@ -12,7 +12,7 @@ from pipe_adapter.fairseq.checkpoint import (
     optimizer_for,
     with_weights_for,
 )
-from pipe_adapter.fairseq.keys import Form
+from pipe_adapter.fairseq.keys import PipelineKeys
 from pipe_adapter.fairseq.optimizer import OptimizerError
 from pipe_adapter.fairseq.pickles import plain_values_allowed
 from pipe_adapter.fairseq.placement import check_balance, read_numbers
@@ -49,15 +49,15 @@ def convert(
     if not was_pipeline:
         settings.check_crossing(to_pipeline=True)
 
-    form = None
+    layout = None
     if to != "plain" or balance is not None:
         encoder, decoder = keys.layer_counts(checkpoint["model"])
         balance = balance or read_numbers(settings.get("pipeline_balance"), "--balance")
         balance = check_balance(balance, "--balance", encoder=encoder, decoder=decoder)
         slots = keys.slots_for(balance, numbered_through=to != "torch")
-        form = Form(slots, encoder, settings.table_names())
-    converted = with_weights_for(checkpoint, form)
-    notes = _carry_optimizer(checkpoint, converted, form)
+        layout = PipelineKeys(slots, encoder, settings.table_names())
+    converted = with_weights_for(checkpoint, layout)
+    notes = _carry_optimizer(checkpoint, converted, layout)
 
     settings.modernise()
     if balance is None:
@@ -65,7 +65,7 @@ def convert(
     else:
         settings.become_pipeline(settings.arch if was_pipeline else None)
         _place(settings, balance, distinct_devices=to == "torch")
-    after = _describe(settings, form is not None)
+    after = _describe(settings, layout is not None)
     return converted, [f"Converted a fairseq checkpoint from {before} to {after}.", *notes]
 
 
@@ -81,11 +81,13 @@ def _place(settings: Settings, balance: list[int], *, distinct_devices: bool) ->
     )
 
 
-def _carry_optimizer(old: Mapping[str, Any], new: dict[str, Any], form: Form | None) -> list[str]:
+def _carry_optimizer(
+    old: Mapping[str, Any], new: dict[str, Any], layout: PipelineKeys | None
+) -> list[str]:
     if old.get(OPTIMIZER) is None:
         return []
     try:
-        new[OPTIMIZER] = optimizer_for(old, form, fused_copies=_installed_fairseq() == "0.12.2")
+        new[OPTIMIZER] = optimizer_for(old, layout, fused_copies=_installed_fairseq() == "0.12.2")
     except OptimizerError as error:
         del new[OPTIMIZER]
         return [f"Left out the optimizer state, as {error}. Training would start a new one."]

@@ -70,7 +70,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class PipelineKeys:
     """What the keys of one pipeline transformer depend on."""
 
     slots: Sequence[str]  # Each layer's path.
@@ -78,7 +78,7 @@ class Form:
     tables: Mapping[str, Sequence[str]]  # The names of each embedding table's chunks in its layer.
 
     @classmethod
-    def of(cls, keys: Collection[str]) -> "Form":
+    def of(cls, keys: Collection[str]) -> "PipelineKeys":
         layers = _layers(keys)
         slots = list(layers)
         chunks = {slot: _table_names(tails) for slot, tails in layers.items()}
@@ -143,36 +143,38 @@ def plain_names(keys: Collection[str]) -> dict[str, tuple[str, ...]]:
     """Map the ordinary model's keys to those in ``keys`` that hold their values."""
     if not is_pipeline(keys):
         return _modern_names(keys)
-    form = Form.of(keys)
-    names = {table: form.table_keys(table) for table in form.tables}
+    layout = PipelineKeys.of(keys)
+    names = {table: layout.table_keys(table) for table in layout.tables}
     in_tables = {key for chunks in names.values() for key in chunks}
-    back = {path: plain for plain, path in form.paths().items()}
+    back = {path: plain for plain, path in layout.paths().items()}
     return names | {_moved(key, back): (key,) for key in keys if key not in in_tables}
 
 
-def key_map(keys: Collection[str], form: Form | None) -> dict[str, Origin]:
-    """Where each entry of the model with ``form`` comes from, in the order of its parameters.
+def key_map(keys: Collection[str], layout: PipelineKeys | None) -> dict[str, Origin]:
+    """Where each entry of the model with ``layout`` comes from, in the order of its parameters.
 
     None stands for the ordinary model. A key that has no place keeps its ordinary name.
     """
     names = plain_names(keys)
-    order = _PLAIN_ORDER if form is None else _PIPELINE_ORDER
-    paths = {} if form is None else form.paths()
+    order = _PLAIN_ORDER if layout is None else _PIPELINE_ORDER
+    paths = {} if layout is None else layout.paths()
     origins: dict[str, Origin] = {}
     for name in sorted(names, key=lambda name: _rank(name, order)):
-        if form is not None and name in form.tables:
-            chunks = form.table_keys(name)
+        if layout is not None and name in layout.tables:
+            chunks = layout.table_keys(name)
             origins |= {key: Origin(names[name], i, len(chunks)) for i, key in enumerate(chunks)}
         else:
             origins[_moved(name, paths)] = Origin(names[name])
     return origins
 
 
-def convert_weights(weights: Mapping[str, Any], form: Form | None) -> OrderedDict[str, Any]:
-    """Return ``weights``, which are either model's, for the model with ``form``."""
+def convert_weights(
+    weights: Mapping[str, Any], layout: PipelineKeys | None
+) -> OrderedDict[str, Any]:
+    """Return ``weights``, which are either model's, for the model with ``layout``."""
     converted: OrderedDict[str, Any] = OrderedDict()
     made: dict[Any, Tensor] = {}  # A table that is tied is by far the largest tensor: make it once.
-    for key, origin in key_map(weights, form).items():
+    for key, origin in key_map(weights, layout).items():
         parts = [weights[old] for old in origin.keys]
         if len(parts) == origin.pieces:
             converted[key] = origin.take(parts)
@@ -181,7 +183,7 @@ def convert_weights(weights: Mapping[str, Any], form: Form | None) -> OrderedDic
         if same not in made:
             made[same] = origin.take(parts)
         converted[key] = made[same]
-    if form is None:
+    if layout is None:
         # Without these, fairseq takes the weights for early ones and drops the final norms.
         converted |= {key: torch.tensor([3.0]) for key in VERSIONS}
     return converted

@@ -83,28 +83,28 @@ def _fitted(checkpoint: dict[str, Any], trainer: Any, *, with_optimizer: bool) -
     model = trainer.get_model()
     if is_pipeline_model(model):
         own = model.state_dict()
-        form = keys.Form.of(own)
+        layout = keys.PipelineKeys.of(own)
     elif isinstance(model, TransformerModel) and keys.is_pipeline(checkpoint["model"]):
-        own, form = model.state_dict(), None
+        own, layout = model.state_dict(), None
     else:
         return checkpoint
 
-    fitted = with_weights_for(checkpoint, form)
+    fitted = with_weights_for(checkpoint, layout)
     if with_optimizer and checkpoint.get(OPTIMIZER) is not None:
         common = trainer.cfg.common
         flattens = common.fp16 and not (
             common.fp16_no_flatten_grads or common.memory_efficient_fp16
         )
-        if form is None and flattens:
+        if layout is None and flattens:
             raise ValueError(
                 "A pipeline's optimizer state is kept by parameter, and --fp16 flattens it.\n"
                 "Add --fp16-no-flatten-grads to resume with it, or --reset-optimizer."
             )
         try:
             fused = any(map(keys.is_fused_copy, own))
-            fitted[OPTIMIZER] = optimizer_for(checkpoint, form, fused_copies=fused)
+            fitted[OPTIMIZER] = optimizer_for(checkpoint, layout, fused_copies=fused)
         except OptimizerError as error:
-            if not _same_parameters(checkpoint["model"], form):
+            if not _same_parameters(checkpoint["model"], layout):
                 raise ValueError(
                     f"The saved optimizer state cannot be converted, as {error}.\n"
                     "Add --reset-optimizer, or use the architecture that it was saved with."
@@ -112,6 +112,10 @@ def _fitted(checkpoint: dict[str, Any], trainer: Any, *, with_optimizer: bool) -
     return fitted
 
 
-def _same_parameters(weights: Mapping[str, Any], form: keys.Form | None) -> bool:
+def _same_parameters(weights: Mapping[str, Any], layout: keys.PipelineKeys | None) -> bool:
     """Whether at most the balance differs, so that state of any kind fits as it is."""
-    return bool(form and keys.is_pipeline(weights) and keys.Form.of(weights).tables == form.tables)
+    return bool(
+        layout
+        and keys.is_pipeline(weights)
+        and keys.PipelineKeys.of(weights).tables == layout.tables
+    )

@@ -116,7 +116,7 @@ def load_any_keys(
     own = self.state_dict()
     if not state_dict.keys() <= own.keys():
         positions = {key: value for key, value in own.items() if key.endswith("._float_tensor")}
-        state_dict = positions | keys.convert_weights(state_dict, keys.Form.of(own))
+        state_dict = positions | keys.convert_weights(state_dict, keys.PipelineKeys.of(own))
     return original(self, state_dict, *args, **kwargs)
 
 

@@ -37,13 +37,16 @@ class _Proof:
 class Layers:
     def __init__(self, flow: Flow) -> None:
         self.flow, self.program, self.parts = flow, flow.program, Parts(flow)
-        self._is_stock = _Proof(self._check_stock)
+        self._is_plain_sequential = _Proof(self._check_stock)
         self._gives_tensor = _Proof(self._check_layer)
         self._is_tensor = _Proof(self._check_value)
 
     def own_forward(self, module: Node) -> Node | None:
         """Return an origin of ``module`` that may not run ``nn.Sequential``'s own ``forward``."""
-        return next((made for made in self.parts.made_at(module) if not self._is_stock(made)), None)
+        return next(
+            (made for made in self.parts.made_at(module) if not self._is_plain_sequential(made)),
+            None,
+        )
 
     def leaves(self, module: Node) -> list[Node]:
         """Where each layer of ``module`` is made, at any depth. Raises :class:`Unknown`."""
@@ -77,7 +80,7 @@ class Layers:
         names = self.program.find(cst.Name, owner)
         return [self.program.parent(name) for name in names if name.value in _DECIDE_THE_CALL]
 
-    def _check_stock(self, made: Node) -> bool:
+    def _check_plain_sequential(self, made: Node) -> bool:
         if isinstance(made, cst.Subscript) and is_slice(made):
             return self.own_forward(made.value) is None
         if not isinstance(made, cst.Call):

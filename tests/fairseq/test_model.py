@@ -93,7 +93,7 @@ def test_weights_go_back_into_the_ordinary_model(toy, variant):
 def test_converted_keys_are_in_the_order_of_each_model(toy, variant):
     # Optimizer state goes by position.
     ordinary, piped = (model.state_dict() for model in pair(toy, pipeline(), variant))
-    assert list(keys.key_map(ordinary, keys.Form.of(piped))) == list(piped)
+    assert list(keys.key_map(ordinary, keys.PipelineKeys.of(piped))) == list(piped)
     wanted = [key for key in ordinary if key not in keys.VERSIONS and not keys.is_fused_copy(key)]
     assert list(keys.key_map(piped, None)) == wanted
 

@@ -107,7 +107,8 @@ def test_finetuning(toy, task, modern, old, tmp_path):
 def test_convert_writes_what_fairseq_reads_unaided(
     translate, old, expected, tmp_path, flags, caplog
 ):
-    assert main(["convert", str(old), str(new := tmp_path / "new.pt"), *flags]) == 0
+    new = tmp_path / "new.pt"
+    assert main(["convert", str(old), str(new), *flags]) == 0
     assert_same_translations(translate(new), expected)
     assert "ignoring" not in caplog.text
 
