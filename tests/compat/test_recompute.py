@@ -34,3 +34,9 @@ def test_checkpoint_recomputes_and_changes_no_number(mode):
     assert phases == [False, True]
     assert_close(layer.body.state_dict(), plain.state_dict())
     assert_close([p.grad for p in layer.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_a_function_that_saves_nothing_is_run_again_too():
+    phases, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(lambda x: phases.append(is_recomputing()) or x + 1, x).sum().backward()
+    assert (phases, x.grad.tolist()) == ([False, True], [1, 1])

@@ -73,3 +73,10 @@ def test_tasks_show_by_name_in_torchs_profiler(devices):
         step(pipe)
     names = {event.name for event in profile.events()}
     assert {f"pipe stage {s} {kind} {i}" for kind, s, i in TASKS} | {"aten::tanh"} < names
+
+
+def test_the_summary_says_why_stages_took_turns():
+    pipe = Pipe(mlp(), [2, 2], devices=WORKER_EACH, chunks=3)
+    with pipe.trace() as trace, torch.autograd.graph.save_on_cpu():
+        step(pipe)
+    assert "took turns, because a saved-tensor hook" in trace.summary()

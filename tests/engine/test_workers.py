@@ -1,3 +1,4 @@
+import contextvars
 import gc
 import os
 import signal
@@ -198,3 +199,15 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (done.returncode, done.stdout.strip()) == (0, b"7")
+
+
+@layouts
+def test_layers_see_the_callers_context_variables_also_when_recomputed(devices):
+    variable, seen = contextvars.ContextVar("variable", default="default"), []
+    layers = (Do(lambda x: seen.append(variable.get()) or x.tanh()) for _ in range(2))
+    pipe = Pipe(nn.Sequential(*layers), [1, 1], devices=devices, checkpoint="always")
+    token = variable.set("the caller's")
+    output = pipe(torch.ones(2, requires_grad=True))
+    variable.reset(token)
+    output.sum().backward()
+    assert seen == ["the caller's"] * 4

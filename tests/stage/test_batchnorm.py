@@ -39,3 +39,13 @@ def test_the_number_of_updates(deferred, updates, fused):
         pipe(x).sum().backward()
     assert model[0].num_batches_tracked == updates
     assert "forward" not in vars(model[0])
+
+
+def test_a_deferred_subclass_gets_its_keywords():
+    class Gated(nn.BatchNorm1d):
+        def forward(self, x, gate=1.0):
+            return super().forward(x) * gate
+
+    x = torch.randn(8, 4)
+    pipe = Pipe(nn.Sequential(Gated(4)), [1], devices=["cpu"], deferred_batch_norm=True)
+    assert_close(pipe(x, gate=3.0), Gated(4)(x, 3.0))

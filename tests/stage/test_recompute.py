@@ -234,3 +234,46 @@ def test_a_graph_does_not_keep_the_pipe_alive():
     assert gone() is None
     output.sum().backward()
     assert weight.grad is not None
+
+
+def test_pythons_generator_is_seen_wherever_it_is_drawn_from():
+    def jitter():
+        return 1 + random.random() / 100  # Too little for bfloat16's tolerance to tell.
+
+    pipe, plain = pair(around(Do(lambda x: (x * jitter()).sin())).bfloat16(), [3], **ALWAYS)
+    x = torch.ones(4, 4).bfloat16()
+    with pytest.warns(UserWarning, match="Python's or numpy's"):
+        for call in (pipe, lambda x: on_microbatches(plain, x, 2)):
+            random.seed(0)
+            call(x).sum().backward()
+    assert_same_bits(gradients(pipe), gradients(plain))
+
+
+@needs_torch(2, 3)
+@layouts
+def test_the_attention_kernel_of_the_forward_is_used_again(devices):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    layers = (nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) for _ in range(2))
+    pipe, plain = pair(nn.Sequential(*layers), [1, 1], **{**ALWAYS, "devices": devices})
+    x = torch.randn(4, 3, 4)
+    with sdpa_kernel(SDPBackend.MATH):
+        outputs = pipe(x), plain(x)
+    sum(output.sin().sum() for output in outputs).backward()
+    assert_same_gradients(pipe, plain)
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@needs_torch(2, 3)
+@layouts
+def test_a_layer_that_uses_torch_func(devices):
+    def run(checkpoint):
+        torch.manual_seed(0)
+        jacobian = Do(lambda x: torch.func.vmap(torch.func.jacrev(torch.sin))(x).sum(1) * x)
+        model = around(nn.BatchNorm1d(4), nn.Dropout(), Tunable(), jacobian)
+        pipe = Pipe(model, [5, 1], devices=devices, chunks=2, checkpoint=checkpoint)
+        pipe(torch.randn(8, 4)).square().sum().backward()
+        return gradients(model), list(model.buffers())
+
+    with pytest.warns(UserWarning, match=r"keeps its activations.*torch\.func"):
+        assert_same_bits(run("always"), run("never"))

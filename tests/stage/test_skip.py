@@ -112,3 +112,9 @@ def test_a_write_to_a_stashed_tensor_is_the_plain_models_or_an_error(lazy):
         pipe.train_step(x, target=x, loss_fn=nn.MSELoss())
     with pytest.raises(RuntimeError, match="Stage 2 writes in place"):
         build(["cpu", lazy, "cpu", "cpu"])[0](x)
+
+
+def test_dispatch_lets_the_caller_keep_the_skips():
+    kept, x = {}, torch.randn(3)
+    assert Stash().dispatch(x, kept.__setitem__, kept.pop) is x
+    assert_close(Pop().dispatch(x, kept.__setitem__, kept.pop), x * x.tanh())

@@ -1,0 +1,87 @@
+"""Ctrl-C at every line of ours that the calling thread runs."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import pipe_adapter
+from pipe_adapter.stage.task import current
+from tests.support import PATIENCE, Watch, gradients, layouts, pair
+
+PACKAGE = str(Path(pipe_adapter.__file__).parent)
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at the first line that it has not yet raised at."""
+
+    def __init__(self):
+        self.done = set()
+
+    def __call__(self, frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        # The same line counts again for each caller, and for each time that it is come to.
+        caller = frame.f_back
+        place = frame.f_code, frame.f_lasti, caller.f_code, caller.f_lineno
+        if event == "line" and place not in self.done:
+            self.done.add(place)
+            raise KeyboardInterrupt
+        return self
+
+
+def in_new_thread(function):
+    """Another thread cannot get past a lock that was left held, as its holder could."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(function).result(PATIENCE)
+    finally:
+        pool.shutdown(wait=False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@layouts
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_pipe_works_again_wherever_an_interrupt_lands(devices, fused):
+    running, x = [], torch.randn(2, 2)
+    first, last = nn.Linear(2, 2), nn.Linear(2, 2)
+    last.weight = first.weight
+    model = nn.Sequential(Watch(running.append), first, nn.Tanh(), last, Watch(lambda _: None))
+    pipe, plain = pair(model, [3, 2], devices=devices, chunks=2, checkpoint="always")
+    nn.MSELoss()(plain(x), x).backward()
+    parameters, interrupter = list(pipe.parameters()), Interrupter()
+
+    def step():
+        pipe.zero_grad()
+        if fused:
+            pipe.train_step(x, target=x, loss_fn=nn.MSELoss())
+        else:
+            nn.MSELoss()(pipe(x), x).backward()
+
+    def interrupted_step():
+        sys.settrace(interrupter)
+        try:
+            step()
+        except KeyboardInterrupt as interrupt:
+            return interrupt, current.task, current.generator  # As a notebook, keep its frames.
+        finally:
+            sys.settrace(None)
+
+    with ThreadPoolExecutor(1) as caller:
+        while True:
+            count = len(interrupter.done)
+            _, *left_behind = caller.submit(interrupted_step).result(PATIENCE) or (None, None, None)
+            if len(interrupter.done) == count:
+                break
+            assert left_behind == [None, None]
+            assert all(a is b for a, b in zip(pipe.parameters(), parameters, strict=True))
+            started = len(running)
+            in_new_thread(step)
+            assert len(running) - started == 4  # No task of the interrupted call was still to run.
+            assert_close(gradients(pipe), gradients(plain))
+    assert count > 300
