@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pipe_adapter._utils.undo import Undo
+from pipe_adapter.batch import tree
 from pipe_adapter.stage.graph import is_backward_of, nodes_behind
 from pipe_adapter.stage.task import Task, current
 
@@ -63,25 +64,32 @@ def side_channel_error(task: Task) -> RuntimeError:
     )
 
 
-def refuse_partial_derivatives(undo: Undo, task: Task, inputs: list[Tensor]) -> None:
-    """Refuse a derivative by one of the ``inputs`` from which an earlier stage made another."""
-    tracked = [tensor for tensor in inputs if tensor.requires_grad]
+def watch_derivatives(
+    undo: Undo, task: Task, inputs: Any, report: Callable[[Tensor], None]
+) -> None:
+    """Report a derivative that a layer takes by one of ``inputs`` from which another was made.
+
+    Such a derivative goes through the graph of earlier layers, which a cut leaves out.
+    """
+
+    def on_gradient(tensor: Tensor, _: Tensor) -> None:
+        if current.task is not None and current.task.stage is task.stage:
+            origin, others = _origin(tensor), (_origin(t) for t in tracked if t is not tensor)
+            if any(other is None or _depends_on(other, origin) for other in others):
+                report(tensor)
+
+    tracked = [tensor for tensor in tree.tensors(inputs) if tensor.requires_grad]
     for tensor in tracked if len(tracked) > 1 else ():
-        undo.later(tensor.register_hook(partial(_on_derivative, task, tensor, tracked)).remove)
+        undo.later(tensor.register_hook(partial(on_gradient, tensor)).remove)
 
 
-def _on_derivative(task: Task, tensor: Tensor, inputs: list[Tensor], _: Tensor) -> None:
-    if current.task is None or current.task.stage is not task.stage:
-        return
-    origin = _origin(tensor)
-    others = [_origin(other) for other in inputs if other is not tensor]
-    if any(other is None or _depends_on(other, origin) for other in others):
-        raise RuntimeError(
-            f"In {task}, a layer or loss_fn takes a derivative by a tensor of shape "
-            f"{tuple(tensor.shape)} on which its other inputs may depend. train_step cuts the "
-            "graph between stages, so the part that goes through earlier ones would be missing.\n"
-            f"Put those layers in one stage, or {USE_ONE_GRAPH}."
-        )
+def refuse_derivative(task: Task, tensor: Tensor) -> None:
+    raise RuntimeError(
+        f"In {task}, a layer or loss_fn takes a derivative by a tensor of shape "
+        f"{tuple(tensor.shape)} on which its other inputs may depend. train_step cuts the "
+        "graph between stages, so the part that goes through earlier ones would be missing.\n"
+        f"Put those layers in one stage, or {USE_ONE_GRAPH}."
+    )
 
 
 def _origin(tensor: Tensor | None) -> Tensor | None:

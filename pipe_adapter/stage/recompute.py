@@ -18,7 +18,7 @@ from pipe_adapter._utils.errors import warn
 from pipe_adapter._utils.torch_compat import is_traced, storage_id, version
 from pipe_adapter._utils.undo import ProcessWide, Undo, undoing
 from pipe_adapter.batch import tree
-from pipe_adapter.stage import randomness, samples
+from pipe_adapter.stage import cuts, randomness, samples
 from pipe_adapter.stage.skip import skippables_in
 from pipe_adapter.stage.snapshot import ModuleSnapshot, exact_copy, is_dense, shared_copy
 from pipe_adapter.stage.survey import Fingerprint
@@ -48,7 +48,7 @@ def recomputed(
         lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules)
         if lazy or stage.traits.scripted or id(module) in stage.not_recomputable:
             return run_as(task, function, args, kwargs)
-    return Recomputation(task, modules, function).first_run(task, args, kwargs)
+    return undoing(Recomputation(task, modules, function).first_run, task, args, kwargs)
 
 
 def recompute_now(reference: "weakref.ref[Recomputation] | None") -> None:
@@ -92,10 +92,11 @@ class Recomputation:
         self._saved: list[weakref.ref[_Saved]] = []
         self._samples: list[Tensor] = []
         self._fingerprint: Fingerprint | None = None
+        self._looks_back = False
         self.on_first_use: Callable[[], None] | None = None
         """Called when backward first asks for a tensor."""
 
-    def first_run(self, task: Task, args: Any, kwargs: dict[str, Any]) -> Any:
+    def first_run(self, undo: Undo, task: Task, args: Any, kwargs: dict[str, Any]) -> Any:
         stage, skips = self._stage, dict(task.skips)
         popped = {key: skips[key] for key in self._skip_keys(task, "poppable")}
         inputs = tree.tensors((args, popped)) if stage.traits.may_write_input else []
@@ -106,6 +107,8 @@ class Recomputation:
             partial(shared_copy, stage), kwargs, objects=False, fresh=True
         )
         python = None if stage.traits.builtin else randomness.python_generators()
+        if not stage.traits.builtin:
+            cuts.watch_derivatives(undo, task, (args, popped, kwargs), self._note_derivative)
         if not (stage.alone or stage.runs_backward) and stage.device.type == "cpu":
             self._fingerprint = Fingerprint(self._modules, lambda *_: True)
 
@@ -134,6 +137,9 @@ class Recomputation:
         task.recomputation = weakref.ref(self)
         return output
 
+    def _note_derivative(self, _: Tensor) -> None:
+        self._looks_back = True
+
     def _start_over(self, task: Task, skips: dict[Any, Any], args: Any, kwargs: Any) -> Any:
         self._stage.not_recomputable.add(id(self._modules[0]))
         self._state.roll_back()
@@ -151,6 +157,8 @@ class Recomputation:
     def _why_not_repeatable(self, inputs: list[Tensor], written: list[Tensor], python: Any) -> str:
         if parameter := self._state.changed_parameter():
             return f"its forward writes to the parameter {parameter}"
+        if self._looks_back:
+            return "it takes a derivative that goes through earlier layers"
         for tensor in written:
             if sum(storage_id(other) == storage_id(tensor) for other in inputs) > 1:
                 return "it writes in place to an input that shares memory with another"

@@ -183,7 +183,7 @@ class StageRunner:
         runs_custom_code = self.is_last or not context.traits.builtin
         if runs_custom_code:
             given = (args, task.skips, kwargs, target, [value for *_, value in self.bindings])
-            cuts.refuse_partial_derivatives(undo, task, tree.tensors(given))
+            cuts.watch_derivatives(undo, task, given, partial(cuts.refuse_derivative, task))
         pending = self._pending[task.index]
         if self.is_last:
             with loss.watching(task.index, (args, kwargs)):

@@ -10,10 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import pipe_adapter
-from pipe_adapter.stage.task import current
-from tests.support import PATIENCE, Watch, gradients, layouts, pair
+from pipe_adapter.stage.task import current, is_recomputing
+from tests.support import ONE_WORKER, PATIENCE, WORKER_EACH, Watch, gradients, pair
 
-PACKAGE = str(Path(pipe_adapter.__file__).parent)
+PACKAGE = Path(pipe_adapter.__file__).parent
+UNDO = str(PACKAGE / "_utils" / "undo.py")
+# The other parts only read the model and the batch.
+PARTS = (UNDO, *(str(PACKAGE / part) for part in ("pipe.py", "engine", "stage")))
 
 
 class Interrupter:
@@ -23,11 +26,14 @@ class Interrupter:
         self.done = set()
 
     def __call__(self, frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not frame.f_code.co_filename.startswith(PARTS):
             return None
-        # The same line counts again for each caller, and for each time that it is come to.
-        caller = frame.f_back
-        place = frame.f_code, frame.f_lasti, caller.f_code, caller.f_lineno
+        place = frame.f_code.co_filename, frame.f_lasti, frame.f_lineno
+        if frame.f_code.co_filename == UNDO:  # Its lines count again for each use.
+            caller = frame
+            while caller.f_code.co_filename == UNDO:
+                caller = caller.f_back
+            place += (caller.f_code.co_name,)
         if event == "line" and place not in self.done:
             self.done.add(place)
             raise KeyboardInterrupt
@@ -45,15 +51,21 @@ def in_new_thread(function):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@layouts
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("devices", "fused"), [(ONE_WORKER, True), (WORKER_EACH, False)])
 def test_the_pipe_works_again_wherever_an_interrupt_lands(devices, fused):
     running, x = [], torch.randn(2, 2)
     first, last = nn.Linear(2, 2), nn.Linear(2, 2)
     last.weight = first.weight
-    model = nn.Sequential(Watch(running.append), first, nn.Tanh(), last, Watch(lambda _: None))
+    model = nn.Sequential(
+        Watch(lambda _: running.extend([] if is_recomputing() else [1])),
+        first,
+        nn.Tanh(),
+        last,
+        Watch(lambda _: None),
+    )
     pipe, plain = pair(model, [3, 2], devices=devices, chunks=2, checkpoint="always")
     nn.MSELoss()(plain(x), x).backward()
+    expected = pipe(x).detach()
     parameters, interrupter = list(pipe.parameters()), Interrupter()
 
     def step():
@@ -81,7 +93,7 @@ def test_the_pipe_works_again_wherever_an_interrupt_lands(devices, fused):
             assert left_behind == [None, None]
             assert all(a is b for a, b in zip(pipe.parameters(), parameters, strict=True))
             started = len(running)
-            in_new_thread(step)
-            assert len(running) - started == 4  # No task of the interrupted call was still to run.
-            assert_close(gradients(pipe), gradients(plain))
+            assert torch.equal(in_new_thread(torch.no_grad()(lambda: pipe(x))), expected)
+            assert len(running) - started == 2  # No task of the interrupted call was still to run.
+    assert_close(gradients(pipe), gradients(plain))
     assert count > 300

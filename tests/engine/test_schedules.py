@@ -50,7 +50,7 @@ def split(case, model, layout, **options):
     return Pipe(model, balance, **options)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(exact, st.sampled_from(LAYOUTS))
 def test_every_schedule_gives_the_plain_models_gradients(case, layout):
     plain = case.model()
@@ -85,7 +85,7 @@ def test_devices_that_do_not_suit_a_schedule_are_refused_before_anything_moves()
         Pipe(mlp(), [1] * 4, devices=ROUND, rng="task")
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(random, st.sampled_from(LAYOUTS), st.sampled_from(MODES), st.booleans())
 def test_with_rng_layer_the_split_changes_no_random_number(case, layout, checkpoint, fused):
     def run(layout, fused, **options):

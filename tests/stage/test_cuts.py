@@ -20,6 +20,7 @@ def force_field(*rest):
 
 @layouts
 @modes
+@pytest.mark.filterwarnings("ignore:Stage . keeps its activations.*takes a derivative")
 @pytest.mark.parametrize("between", [0, 1])
 def test_a_derivative_through_an_earlier_stage_is_refused(between, checkpoint, devices):
     model = force_field(*[nn.Identity()] * between, Do(lambda v: slope(v[0] * v[1], v[1])))
