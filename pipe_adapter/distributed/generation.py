@@ -18,7 +18,7 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.replay.caches import SplitCaches
 from pipe_adapter.blocks.replay.errors import refusal
-from pipe_adapter.blocks.replay.model import Call
+from pipe_adapter.blocks.replay.model import ModelCall
 from pipe_adapter.blocks.replay.operators import intercept
 from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.message import Message
@@ -45,10 +45,10 @@ def generate(share: Share, *args: Any, **kwargs: Any) -> Any:
     team.gather("generate", check, everywhere=share.sharded)
     args, kwargs = tree.map_tensors(lambda t: t.to(team.device), (args, kwargs), objects=False)
     with torch.no_grad(), share.replicas.whole_parameters():
-        return _Generation(share).run(partial(model.generate, *args, **kwargs))
+        return _RankGeneration(share).run(partial(model.generate, *args, **kwargs))
 
 
-class _Generation:
+class _RankGeneration:
     def __init__(self, share: Share) -> None:
         self._team = share.team
         self._replayed = share.replayed
@@ -96,12 +96,14 @@ class _Generation:
         try:
             # Looked up at each run, so that a stage can intercept it too.
             module = self._replayed.ownership.modules[name]
-            call = Call(name, lambda *a, **k: module.forward(*a, **k), args, kwargs, caching=True)
+            call = ModelCall(
+                name, lambda *a, **k: module.forward(*a, **k), args, kwargs, caching=True
+            )
             return never_compiled(self._through_stages)(call)
         finally:
             self._in_forward = False
 
-    def _through_stages(self, call: Call) -> Any:
+    def _through_stages(self, call: ModelCall) -> Any:
         team, last = self._team, len(self._replayed.stages) - 1
         self._require_same(lambda: (call.name, fingerprint(call.given)))
         self._replayed.agree(self._own, call, self._exchange)
@@ -144,7 +146,7 @@ class _Generation:
         )
 
     def _run_stage(
-        self, stage: int, call: Call, caches: SplitCaches, received: Any, outline: Any
+        self, stage: int, call: ModelCall, caches: SplitCaches, received: Any, outline: Any
     ) -> Any:
         pending = [outline] if stage else []
 

@@ -15,7 +15,7 @@ from pipe_adapter.blocks.replay.arguments import contents, refill
 _Path = tuple[Any, ...]
 
 
-class _Holder(NamedTuple):
+class _ObjectOutline(NamedTuple):
     cls: Any
     items: dict[Any, Any]
 
@@ -52,7 +52,7 @@ class SplitCaches:
         if items is None:
             return value
         outlines = {key: self._outline(item, (*path, key)) for key, item in items.items()}
-        return _Holder(type(value), outlines)
+        return _ObjectOutline(type(value), outlines)
 
     def _follow(self, value: Any, outline: Any, path: _Path) -> Any:
         if isinstance(outline, _Values):
@@ -64,7 +64,7 @@ class SplitCaches:
             return outline.clone()
         if isinstance(outline, torch.device) and outline.type == self._device.type:
             return self._device
-        if not isinstance(outline, _Holder):
+        if not isinstance(outline, _ObjectOutline):
             return outline
         old = contents(value) or {}
         items = {k: self._follow(old.get(k), v, (*path, k)) for k, v in outline.items.items()}

@@ -25,7 +25,7 @@ from pipe_adapter.blocks.replay.errors import refusal, refuse_gradient
 from pipe_adapter.blocks.replay.needs import Needs
 from pipe_adapter.blocks.replay.ownership import Ownership, Unit, Weight
 from pipe_adapter.blocks.replay.placeholder import Placeholder, operands
-from pipe_adapter.blocks.replay.transcript import Cut, Log, Transcript
+from pipe_adapter.blocks.replay.transcript import CutKey, Log, Transcript
 from pipe_adapter.blocks.replay.unfinished import allow_for_later_stages
 from pipe_adapter.blocks.replay.weights import StageWeights
 from pipe_adapter.stage.randomness import seed_layer
@@ -33,7 +33,7 @@ from pipe_adapter.stage.task import current
 
 
 @dataclass
-class RankState:
+class ReplayState:
     """What a rank's stages keep from one forward to the next."""
 
     ownership: Ownership
@@ -55,7 +55,7 @@ class _StageEnd(BaseException):
 
 
 class StageForward(TorchFunctionMode):
-    def __init__(self, state: RankState, stage: int, received: Transcript, route: int) -> None:
+    def __init__(self, state: ReplayState, stage: int, received: Transcript, route: int) -> None:
         super().__init__()
         self.before_blocks: Callable[[], None] = lambda: None
         self._state = state
@@ -301,7 +301,7 @@ class StageForward(TorchFunctionMode):
         self._sent = self._log.transcript(cut, self._needed(cut), lent)
         raise _StageEnd
 
-    def _needed(self, cut: Cut) -> set[int] | None:
+    def _needed(self, cut: CutKey) -> set[int] | None:
         return self._state.needs.tensors.get(cut)
 
     def _not_sent(self, user: str, what: str) -> NotSentError:

@@ -15,7 +15,7 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.huggingface.settings import output_settings, without_cache
-from pipe_adapter.blocks.replay.forward import NotSentError, RankState, StageForward
+from pipe_adapter.blocks.replay.forward import NotSentError, ReplayState, StageForward
 from pipe_adapter.blocks.replay.needs import Needs
 from pipe_adapter.blocks.replay.ownership import Ownership
 from pipe_adapter.blocks.replay.rehearsal import Rehearsal, leaf_on
@@ -28,7 +28,7 @@ Exchange = Callable[[Callable[[], Any]], list[Any]]
 _REHEARSALS = 8  # Of calls that differ only in an integer, which may just count the steps.
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """A call of the model, or of the forward of one of its modules, such as an encoder."""
 
     name: str
@@ -62,7 +62,7 @@ class ReplayedModel:
             places.setdefault((slot.module, slot.attribute), set()).add(slot.stage)
         self.holders = {slot.name: sorted(places[slot.module, slot.attribute]) for slot in slots}
         """The stages that keep each parameter and buffer."""
-        self._state = RankState(self.ownership)
+        self._state = ReplayState(self.ownership)
         self._rehearsed: set[tuple[int, int]] = set()
         self._rehearsals: Counter[int] = Counter()
 
@@ -72,10 +72,10 @@ class ReplayedModel:
         """Call it on every rank before each call, with the first micro-batch."""
         self.agree(own_stages, self.call_of(args, kwargs), exchange)
 
-    def call_of(self, args: Any, kwargs: dict[str, Any]) -> Call:
-        return Call("", self.model, args, without_cache(self.model, kwargs))
+    def call_of(self, args: Any, kwargs: dict[str, Any]) -> ModelCall:
+        return ModelCall("", self.model, args, without_cache(self.model, kwargs))
 
-    def agree(self, own_stages: Sequence[int], call: Call, exchange: Exchange) -> None:
+    def agree(self, own_stages: Sequence[int], call: ModelCall, exchange: Exchange) -> None:
         """Share what the ranks have learned, and rehearse if this kind of call is new."""
         self._state.own_stages = own_stages
         kind, numbers = self._kind(call)
@@ -99,7 +99,7 @@ class ReplayedModel:
         self,
         stage: int,
         received: Transcript | None,
-        call: Call,
+        call: ModelCall,
         before_blocks: Callable[[], None] | None = None,
     ) -> Any:
         """One stage's part of ``call``. ``before_blocks`` is called ahead of every block."""
@@ -111,7 +111,7 @@ class ReplayedModel:
             given = tree.map_leaves(lambda leaf: leaf, call.given, objects=False, fresh=True)
             return forward.run(call.function, *given)
 
-    def _rehearse(self, call: Call, exchange: Exchange) -> bool:
+    def _rehearse(self, call: ModelCall, exchange: Exchange) -> bool:
         def rehearse(stage: int, received: Transcript) -> Any:
             if stage not in self._state.own_stages:
                 return None
@@ -137,7 +137,7 @@ class ReplayedModel:
                     return False
         return True
 
-    def _kind(self, call: Call) -> tuple[int, int]:
+    def _kind(self, call: ModelCall) -> tuple[int, int]:
         """Two checksums of what steers a forward, shapes and data aside; integers go apart."""
         modes = [module.training for module in self.ownership.between.values()]
         modes += [unit.module.training for unit in self.ownership.units]

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from pipe_adapter.blocks.replay.module_state import Place
 from pipe_adapter.blocks.replay.ownership import Weight
-from pipe_adapter.blocks.replay.transcript import Cut
+from pipe_adapter.blocks.replay.transcript import CutKey
 
 _REMEMBERED_CUTS = 4096  # A model that drops layers at random takes ever new routes.
 
 
 @dataclass
 class Needs:
-    tensors: dict[Cut, set[int]] = field(default_factory=dict)
+    tensors: dict[CutKey, set[int]] = field(default_factory=dict)
     """The numbers of the tensors that stages after each cut have used."""
     borrowers: dict[str, set[int]] = field(default_factory=dict)
     """The stages that have used a weight that they do not keep."""

@@ -14,7 +14,7 @@ from pipe_adapter.blocks.finding import parents
 _RUNS_LAST = re.compile(r"(.*_)?final.*|.*head|norm(_f|_out)?|ln_f|out_norm|pooler|classifier")
 
 
-class Slot(NamedTuple):
+class WeightSlot(NamedTuple):
     """One of a weight's names."""
 
     name: str
@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
 class Weight(NamedTuple):
     name: str
-    slots: list[Slot]
+    slots: list[WeightSlot]
     stages: set[int]
 
 
@@ -124,10 +124,10 @@ def _outermost(module: nn.Module, path: str, containers: set[str]) -> Iterator[s
             yield name
 
 
-def _slots(modules: dict[str, nn.Module], stages: dict[str, int]) -> Iterator[Slot]:
+def _slots(modules: dict[str, nn.Module], stages: dict[str, int]) -> Iterator[WeightSlot]:
     for path, module in modules.items():
         for table in (parameter_slots, buffer_slots):
             for attribute, tensor in table(module).items():
                 if tensor is not None:
                     name = f"{path}.{attribute}" if path else attribute
-                    yield Slot(name, module, attribute, table, stages[path])
+                    yield WeightSlot(name, module, attribute, table, stages[path])

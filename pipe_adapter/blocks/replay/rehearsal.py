@@ -16,11 +16,11 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks.replay import operators
 from pipe_adapter.blocks.replay.arguments import Arguments, contents, differences
 from pipe_adapter.blocks.replay.errors import refusal, refuse_gradient
-from pipe_adapter.blocks.replay.forward import RankState, StageForward
+from pipe_adapter.blocks.replay.forward import ReplayState, StageForward
 from pipe_adapter.blocks.replay.module_state import ModuleState
 from pipe_adapter.blocks.replay.ownership import Unit
 from pipe_adapter.blocks.replay.placeholder import operands
-from pipe_adapter.blocks.replay.transcript import Cut, Transcript
+from pipe_adapter.blocks.replay.transcript import CutKey, Transcript
 from pipe_adapter.stage.randomness import python_generators
 from pipe_adapter.stage.snapshot import equality
 
@@ -31,7 +31,7 @@ class Rehearsal(StageForward):
     """It sends all that the forward holds, so that later stages find out what they need."""
 
     def __init__(
-        self, state: RankState, stage: int, received: Transcript, route: int, *, caching: bool
+        self, state: ReplayState, stage: int, received: Transcript, route: int, *, caching: bool
     ) -> None:
         super().__init__(state, stage, received, route)
         self._caching = caching
@@ -95,7 +95,7 @@ class Rehearsal(StageForward):
                 if not equality(buffer, before):
                     buffer.detach().copy_(before)
 
-    def _needed(self, cut: Cut) -> None:
+    def _needed(self, cut: CutKey) -> None:
         return None
 
     def _use(self, tensors: Iterable[Tensor], user: str) -> None:

@@ -23,7 +23,7 @@ from pipe_adapter.blocks.replay.weights import StageWeights
 _Spec = tuple[str, tuple[int, ...], torch.dtype, bool]  # Its maker, shape, dtype, is on the CPU.
 
 
-class Cut(NamedTuple):
+class CutKey(NamedTuple):
     stage: int
     route: int
     """A checksum of the kind of call and of the way that the forward took, up to this cut."""
@@ -36,7 +36,7 @@ class Cut(NamedTuple):
 @dataclass
 class Transcript:
     log: bytes = pickle.dumps(([], []))
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[CutKey, ...] = ()
     tensors: dict[int, Tensor] = field(default_factory=dict)
     lent: dict[str, Tensor] = field(default_factory=dict)
 
@@ -159,10 +159,12 @@ class Log:
             "Set the model up alike on every rank",
         )
 
-    def cut(self, stage: int, before: str) -> Cut:
-        return Cut(stage, self._route, len(self._specs), before)
+    def cut(self, stage: int, before: str) -> CutKey:
+        return CutKey(stage, self._route, len(self._specs), before)
 
-    def transcript(self, cut: Cut, needed: set[int] | None, lent: dict[str, Tensor]) -> Transcript:
+    def transcript(
+        self, cut: CutKey, needed: set[int] | None, lent: dict[str, Tensor]
+    ) -> Transcript:
         """All that the forward still holds travels, unless it is known what is ``needed``."""
         tensors = {}
         for number, reference in self._tensors.items():
