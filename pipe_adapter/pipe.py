@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.errors import add_note
-from pipe_adapter.batch import microbatch
-from pipe_adapter.batch.loss import LossFn, LossWeight
+from pipe_adapter.batch import clipping, microbatch, tree
+from pipe_adapter.batch.loss import LossFn, LossScale, LossWeight
 from pipe_adapter.batch.weighing import BatchLoss
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.engine.forward import ForwardRun
@@ -123,29 +123,58 @@ class Pipe(Pipeline):
         run = ForwardRun(self._engine, self._stages(), self._call(batch))
         with _explaining_masks(batch, kwargs):
             outputs = run.run()
+        batch.finish()
         return self._join(outputs, batch)
 
     def train_step(
         self,
         *inputs: Any,
-        target: Any,
-        loss_fn: LossFn,
+        target: Any = None,
+        loss_fn: LossFn | None = None,
         loss_weight: LossWeight | None = None,
+        loss_reduction: str | None = None,
+        loss_scale: LossScale = 1.0,
         **kwargs: Any,
     ) -> Tensor:
         """Do what ``loss_fn(pipe(*inputs), target).backward()`` does, faster and in less memory.
 
-        Returns the loss, detached. ``loss_fn`` sees one micro-batch at a time and is taken to
-        return a mean. A micro-batch counts by its rows, or by ``loss_weight(its_target)``. For
-        torch's own losses, ``reduction``, ``ignore_index`` and class weights are followed.
+        ``loss_fn`` sees one micro-batch at a time. torch's losses in it are weighed so that they
+        come to the whole batch's, and anything else is taken to be a mean over rows.
+
+        Args:
+            target: Split like an input.
+            loss_fn: None takes the model's own loss: a scalar output, or its ``loss`` field.
+            loss_weight: Gives what a micro-batch counts for, from its target or ``labels``.
+            loss_reduction: ``"sum"`` adds the micro-batches' losses, and ``"mean"`` averages them.
+            loss_scale: A number or a ``GradScaler``. It multiplies only the gradients.
+
+        Returns:
+            The whole batch's loss, detached.
         """
         options.check_can_train(self)
         schedules.check(self.schedule, tuple(self.devices))
+        stages = self._stages()
+        options.check_not_shadowed(self, loss_reduction, loss_scale)
         batch = self._split(inputs, kwargs, target)
-        loss = BatchLoss(batch, self._engine.checks, loss_fn, loss_weight)
-        run = TrainingRun(self._engine, self._stages(), self._call(batch, loss))
+        checks = self._engine.checks
+        loss = BatchLoss(
+            batch, checks, loss_fn, loss_weight, loss_reduction, loss_scale, fetch=self._fetch
+        )
+        run = TrainingRun(self._engine, stages, self._call(batch, loss))
         with _explaining_masks(batch, kwargs):
-            return torch_compat.never_compiled(run.run)()
+            total = torch_compat.never_compiled(run.run)()
+        batch.finish()
+        return total
+
+    def _fetch(self, tensor: Tensor) -> Tensor:
+        return self._engine.transport.send(tensor, self._engine.homes[-1]).receive()
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of all stages' gradients, and return it, on the last device."""
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        total = clipping.total_norm(gradients, norm_type, physical(self.devices[-1]))
+        clipping.clip_(gradients, max_norm, total)
+        return total
 
     @contextmanager
     def trace(self) -> Iterator[Trace]:
@@ -165,7 +194,9 @@ class Pipe(Pipeline):
         return microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
 
     def _join(self, outputs: list[Any], batch: microbatch.Split) -> Any:
-        return microbatch.join(outputs, self.batch_dim, batch.rows, batch.dims)
+        if type(outputs[0]) is tuple:
+            batch.dims.update(dict.fromkeys(map(id, _recurrent_state(self[-1], outputs[0])), 1))
+        return batch.join(outputs)
 
     def _arguments(self, inputs: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:
         """What turns a layer's output into the next one's arguments, in a call with ``inputs``."""
@@ -300,6 +331,15 @@ class Pipe(Pipeline):
         # A model that holds the pipe comes here without going through `load_state_dict`.
         adopt_keys(self, self._layer_keys(), state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _recurrent_state(last: nn.Module, output: tuple[Any, ...]) -> list[Tensor]:
+    """The state that a last recurrent layer returns has its batch on dimension 1, always."""
+    while type(last) is nn.Sequential and len(last):
+        last = last[-1]
+    if type(last).forward not in (nn.RNN.forward, nn.GRU.forward, nn.LSTM.forward):
+        return []
+    return [tensor for tensor in tree.tensors(output[1:]) if tensor.dim() == 3]
 
 
 def _one_line(layer: nn.Module) -> str:

@@ -29,8 +29,8 @@ class Joiner:
     given_caches: Mapping[int, Any] = field(default_factory=dict)
     """The caller's caches, by the id of the first micro-batch's copy."""
     scalars: Callable[[Sequence[Tensor]], Tensor] | None = None
-    joins_singletons: bool = False
-    """Whether tensors of one element are joined with no warning, as the old Pipes' losses were."""
+    lenient: bool = False
+    """Whether a tensor with no batch at all is joined with no warning."""
 
     def join(self, outputs: Sequence[Any]) -> Any:
         first = outputs[0]
@@ -176,7 +176,7 @@ class Joiner:
         return joined
 
     def _warn_of_no_batch(self, part: Tensor, dim: int) -> None:
-        if self.joins_singletons and part.numel() == 1:
+        if self.lenient and (part.numel() == 1 or self.rows[0] not in part.shape):
             return
         where = (
             "its batch seems to be on another" if self.rows[0] in part.shape else "it has no batch"

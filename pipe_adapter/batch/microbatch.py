@@ -38,6 +38,8 @@ class Split:
     """Whether the caller cut some of it, so that sizes need not follow ``rows``."""
     joinable: bool = True
     """False if the caller cut all of it."""
+    lenient: bool = False
+    """As in the old Pipes, whose inputs and outputs need not have the same rows."""
     caches: list[tuple[Any, list[Any]]] = field(default_factory=list)
     """Each of the caller's caches, with the micro-batches' copies."""
     watch: mistakes.KeywordWatch | None = None
@@ -60,7 +62,9 @@ class Split:
         if not self.joinable:
             return list(outputs)
         given = {id(parts[0]): cache for cache, parts in self.caches}
-        joiner = Joiner(self.batch_dim, self.rows, self.dims, self.has_lists, given, scalars)
+        joiner = Joiner(
+            self.batch_dim, self.rows, self.dims, self.has_lists, given, scalars, self.lenient
+        )
         return joiner.join(outputs)
 
 

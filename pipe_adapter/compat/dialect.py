@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -58,7 +59,12 @@ class Dialect(Pipe):
             for slot, _ in named_layers(stage)
         ]
         self._keys = [LayerKey(name, path) for name, path in zip(names, paths, strict=True)]
-        options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
+        # Old programs had no batch_dim, so they transpose in a layer of their own.
+        modules = (
+            m for name, x in zip(names, self, strict=True) for m in x.named_modules(prefix=name)
+        )
+        if self.chunks > 1:
+            options.warn_of_time_first(takewhile(_is_torchs_own, modules), "set pipe.batch_dim = 1")
 
     def _on_side_channel(self, message: str) -> None:
         warn(message)  # The old Pipes ran such a model, and it may only be keeping a log there.
@@ -97,15 +103,21 @@ class Dialect(Pipe):
         has_square = any(map(_is_square, tree.tensors(inputs, objects=False)))
         strict = chunks > 1 and (has_square or bool(kwargs) or target is not None)
         with also_runtime_error():
-            return microbatch.split(
+            batch = microbatch.split(
                 (inputs, kwargs, target), chunks, self.batch_dim, same_rows=strict
             )
+        batch.lenient = True
+        return batch
 
     def _refuse_move(self, device: Any) -> None:
         raise TypeError(
             f"{type(self).__name__} places its own stages, on {[str(d) for d in self.devices]}, so "
             f"it is denied to move it to {device}.\nChoose the devices when you build it."
         )
+
+
+def _is_torchs_own(named: tuple[str, nn.Module]) -> bool:
+    return type(named[1]).forward.__module__.startswith(("torch.", "pipe_adapter.compat."))
 
 
 def _is_square(tensor: Tensor) -> bool:

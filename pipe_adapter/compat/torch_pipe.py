@@ -1,9 +1,11 @@
 """``torch.distributed.pipeline.sync.Pipe``, which torch removed in 2.4."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch import microbatch, tree
@@ -86,14 +88,12 @@ class TorchPipe(Dialect):
 
     def _join(self, outputs: list[Any], batch: microbatch.Split) -> Any:
         inputs, kwargs, _ = batch.pieces[0]
-        if kwargs or not _has_bare_tensor(inputs):  # torch refused such a call: no quirk to keep.
+        # torch refused such a call, so there is no quirk to keep.
+        if kwargs or batch.pre_chunked or batch.has_lists or not _has_bare_tensor(inputs):
             return super()._join(outputs, batch)
         dims: microbatch.Dims = {key: dim for key, dim in batch.dims.items() if dim is not None}
 
-        def join(values: Sequence[Any]) -> Any:
-            return microbatch.join(values, self.batch_dim, batch.rows, dims)
-
-        first = outputs[0]
+        join, first = dataclasses.replace(batch, dims=dims).join, outputs[0]
         if not (isinstance(first, tuple) and _has_bare_tensor(first)):
             return join(outputs)
         if len({_form(output) for output in outputs}) > 1:
@@ -118,6 +118,8 @@ def _has_bare_tensor(values: Sequence[Any]) -> bool:
 
 
 def _whole(value: Any) -> Any:
+    if isinstance(value, PackedSequence):
+        return value  # It has rows, and is of no use whole beside a part of the batch.
     return tree.map_tensors(microbatch.NoChunk, value, objects=False)
 
 

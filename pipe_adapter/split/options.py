@@ -1,5 +1,7 @@
 """Read the options that every pipe takes, and check how it is called."""
 
+import functools
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -84,13 +86,36 @@ def check_can_train(pipe: nn.Module) -> None:
         )
 
 
+def check_not_shadowed(model: nn.Module, loss_reduction: Any, loss_scale: Any) -> None:
+    """Refuse an argument of ``train_step`` that the caller may have meant for a layer."""
+    has_scale = not (isinstance(loss_scale, float) and loss_scale == 1)
+    given = ["loss_reduction"] * (loss_reduction is not None) + ["loss_scale"] * has_scale
+    for path, layer in model.named_modules() if given else ():
+        for name in given:
+            if name in _forward_parameters(type(layer)):
+                raise TypeError(
+                    f"{name} is an argument of train_step, so it cannot reach the layer {path!r}, "
+                    "whose forward names it too.\nRename that layer's parameter, or use "
+                    f"pipe(x, {name}=...)."
+                )
+
+
+@functools.lru_cache(maxsize=1024)
+def _forward_parameters(kind: type) -> frozenset[str]:
+    forward = inspect.getattr_static(kind, "forward")
+    return frozenset(inspect.signature(forward).parameters if inspect.isfunction(forward) else ())
+
+
 def warn_if_time_is_split(module: nn.Module, chunks: int, batch_dim: int) -> None:
-    if chunks == 1 or batch_dim != 0:
-        return
-    for name, layer in module.named_modules():
+    if chunks > 1 and batch_dim == 0:
+        warn_of_time_first(module.named_modules(), "pass batch_dim=1")
+
+
+def warn_of_time_first(modules: Iterable[tuple[str, nn.Module]], advice: str) -> None:
+    for name, layer in modules:
         if getattr(layer, "batch_first", None) is False:
             warn(
                 f"Layer {name} has batch_first=False, but the pipe splits its inputs on dimension "
-                "0. If they are (time, batch, ...), that cuts up the sequences: pass batch_dim=1."
+                f"0. If they are (time, batch, ...), that cuts up the sequences: {advice}."
             )
             return

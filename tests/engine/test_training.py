@@ -76,8 +76,6 @@ def test_loss_weight(both):
     assert_steps_alike(*both, x, PADDED, loss_fn, loss_weight=lambda t: (t != -100).sum())
     assert both[0].train_step(x, target=PADDED, loss_fn=loss_fn, loss_weight=lambda t: 0) == 0
     assert_same_gradients(*both)
-    with pytest.warns(UserWarning, match="padding.*loss_weight"):
-        both[0].train_step(x, target=PADDED, loss_fn=loss_fn)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +91,6 @@ def test_loss_weight(both):
         ({"loss_fn": lambda output, target: output}, ValueError, "one element"),
         ({"loss_fn": 3}, TypeError, "must be a function"),
         ({"loss_weight": lambda target: -1}, ValueError, "0 or more"),
-        (
-            {
-                "loss_fn": nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1),
-                "target": CLASSES * 0 + 2,
-            },
-            ValueError,
-            "only classes of weight 0",
-        ),
         ({"target": CLASSES[:5]}, ValueError, "disagree on the batch size"),
     ],
 )
