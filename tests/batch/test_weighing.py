@@ -208,11 +208,12 @@ def test_a_compiled_module():
 @pytest.mark.slow
 @needs_torch(2, 10)
 @pytest.mark.parametrize(
-    "name", ["padded and shifted", "sum in a lambda", "in place", "masked mean"]
+    "name", ["shifting subclass", "sum in a lambda", "in place", "masked mean"]
 )
-def test_a_compiled_function_stays_one_graph(name):
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_function_stays_one_graph(name, backend):
     loss_fn, target = LOSSES[name]
-    compiled = torch.compile(loss_fn, backend="aot_eager", fullgraph=True, dynamic=False)
+    compiled = torch.compile(loss_fn, backend=backend, fullgraph=True, dynamic=False)
     check(compiled, target[:4], loss_fn, rows=4)
 
 
