@@ -8,6 +8,11 @@ if TYPE_CHECKING:
     from pipe_adapter.batch.markers import PreChunked as PreChunked
     from pipe_adapter.batch.microbatch import Chunk as Chunk
     from pipe_adapter.batch.microbatch import NoChunk as NoChunk
+    from pipe_adapter.blocks.api import apply_pipeline as apply_pipeline
+    from pipe_adapter.blocks.api import remove_pipeline as remove_pipeline
+    from pipe_adapter.blocks.api import trace as trace
+    from pipe_adapter.blocks.api import train_step as train_step
+    from pipe_adapter.blocks.finding import find_blocks as find_blocks
     from pipe_adapter.compat.hook import install as install
     from pipe_adapter.compat.hook import uninstall as uninstall
     from pipe_adapter.distributed import DistributedPipe as DistributedPipe
@@ -37,8 +42,10 @@ _HOMES = {
     "Pipe": "pipe",
     "Plan": "planning",
     "PreChunked": "batch.markers",
+    "apply_pipeline": "blocks.api",
     "convert_state_dict": "state",
     "convert_to_balance": "partition",
+    "find_blocks": "blocks.finding",
     "full_optimizer_state_dict": "state",
     "full_state_dict": "state",
     "generate_square_subsequent_mask": "masks",
@@ -46,8 +53,11 @@ _HOMES = {
     "load_checkpoint": "state",
     "partition_model": "partition",
     "plan": "planning",
+    "remove_pipeline": "blocks.api",
     "save_checkpoint": "state",
     "to_torch_pipe": "partition",
+    "trace": "blocks.api",
+    "train_step": "blocks.api",
     "uninstall": "compat.hook",
 }
 __all__ = [*_HOMES, "skip"]

@@ -1,8 +1,8 @@
 """What a pipe keeps between calls, and which threads a call's actions run on."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -42,6 +42,16 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.devices,)  # A copy or an unpickled pipe starts its own workers.
+
+    @contextmanager
+    def tracing(self) -> Iterator[Trace]:
+        outer, trace = self.trace, Trace(self.devices)
+        self.trace = trace
+        try:
+            yield trace
+        finally:
+            trace.close()
+            self.trace = outer
 
     def survey(self, stages: Sequence[nn.Module]) -> ModelSurvey:
         survey = self._survey

@@ -5,6 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from pipe_adapter.batch.caches import is_cache as is_cache
+
+SET_ONCE = ("_output_capturing_hooks_installed",)
+"""Attributes by which a first forward tells all later ones that it has prepared the model."""
+
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """An object of a library's class can exist only once that library has been imported."""
@@ -13,11 +18,6 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def is_pretrained(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
-
-
-def is_cache(value: Any) -> bool:
-    """Whether ``value`` holds the keys and values of earlier tokens."""
-    return _is_instance(value, "transformers.cache_utils", "Cache")
 
 
 def base_model(model: nn.Module) -> nn.Module:
@@ -30,3 +30,7 @@ def output_embeddings(model: nn.Module) -> nn.Module | None:
     """A language model's head."""
     base: Any = base_model(model)
     return base.get_output_embeddings() if is_pretrained(base) else None
+
+
+def can_generate(model: nn.Module) -> bool:
+    return is_pretrained(model) and hasattr(type(model), "generate")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pipe_adapter.blocks.huggingface import base_model, is_pretrained
+from pipe_adapter.blocks.huggingface import base_model, is_cache, is_pretrained
 
 
 def without_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -19,6 +19,13 @@ def without_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
         "kwargs" in keywords and hasattr(base.config.get_text_config(), "use_cache")
     )
     return kwargs | {"use_cache": False} if caches else kwargs
+
+
+def without_needless_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """As :func:`without_cache`, only where that cannot change the numbers."""
+    # Without a cache, transformers reads `position_ids` as marking packed sequences too.
+    matters = kwargs.get("position_ids") is not None or any(map(is_cache, kwargs.values()))
+    return kwargs if matters else without_cache(model, kwargs)
 
 
 def output_settings(model: nn.Module) -> dict[str, Any]:

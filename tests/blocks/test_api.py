@@ -1,0 +1,319 @@
+"""A pipelined model is still that model, and what goes wrong is said."""
+
+import copy
+import gc
+import inspect
+import io
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from pipe_adapter import Pipe, PreChunked, apply_pipeline, remove_pipeline, trace, train_step
+from tests.blocks import models
+from tests.blocks.models import Residual, Stack, assert_near, pipelined, take_gradients, text_batch
+from tests.support import PATIENCE, WORKER_EACH, assert_same_bits, mlp, printed
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+TWO, FOUR = WORKER_EACH[:2], WORKER_EACH[:4]
+
+
+@settings(max_examples=15)
+@given(
+    cls=st.sampled_from([Stack, models.LongSkips, models.StateOnSelf, models.Looped]),
+    balance=st.sampled_from([[4], [1, 3], [2, 1, 1], [1, 1, 1, 1]]),
+    chunks=st.integers(1, 9),
+    schedule=st.sampled_from(["1f1b", "gpipe"]),
+    recompute=st.sampled_from(["never", "except_last", ["blocks.1"]]),
+    devices=st.sampled_from([FOUR, ["cpu"] * 4, TWO * 2]),
+)
+def test_any_split_gives_the_plain_result(cls, balance, chunks, schedule, recompute, devices):
+    options = {"balance": balance, "chunks": chunks, "schedule": schedule, "checkpoint": recompute}
+    models.assert_trains_alike(*pipelined(cls(), devices, **options), text_batch())
+
+
+def test_interleaved():
+    models.assert_trains_alike(*pipelined(Stack(), TWO * 2, schedule="interleaved"), text_batch())
+
+
+def test_it_keeps_its_identity_and_is_undone():
+    model = Stack()
+    before = [dict(vars(module)) for module in model.modules()]
+    signature, keys = inspect.signature(model.forward), list(model.state_dict())
+    assert apply_pipeline(model, devices=TWO) is model
+    assert (type(model), list(model.state_dict())) == (Stack, keys)
+    assert inspect.signature(model.forward) == signature
+    remove_pipeline(model)
+    assert [vars(module) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_a_pipeline_of_its_own(duplicate):
+    model, plain = pipelined(Stack(), TWO)
+    model(**text_batch())
+    other = duplicate(model)
+    nn.init.zeros_(model.blocks[1].linear.weight)
+    with trace(other) as timeline:
+        models.assert_trains_alike(other, plain, text_batch())
+    assert {span.stage for span in timeline.spans} == {0, 1}
+    remove_pipeline(other)
+    torch.save(other, io.BytesIO())
+
+
+def test_a_copy_of_a_part_is_plain():
+    model, plain = pipelined(Stack(), TWO)
+    block, x = copy.deepcopy(model.blocks[3]), torch.randn(2, models.WIDTH)
+    assert b"pipe_adapter" not in pickle.dumps(block)
+    assert_near(block(x), plain.blocks[3](x))
+
+
+def test_stages_overlap():
+    barrier, calls = threading.Barrier(2, timeout=PATIENCE), {0: 0, 3: 0}
+
+    def meet(block, call):
+        def hook(*_):
+            calls[block] += 1
+            if calls[block] == call:
+                barrier.wait()
+
+        model.blocks[block].register_forward_hook(hook)
+
+    model, _ = pipelined(Stack(), TWO, balance=[2, 2])
+    meet(0, call=2)
+    meet(3, call=1)
+    model(**text_batch())
+    assert calls == {0: 4, 3: 4}
+
+
+def test_train_step_holds_few_microbatches():
+    model, _ = pipelined(Stack(), FOUR, chunks=8)
+    held, peak = [], []
+
+    def hook(module, args, output):
+        held.append(None)
+        peak.append(len(held))
+        output.register_hook(lambda _: held.pop())
+
+    model.blocks[0].register_forward_hook(hook)
+    batch = text_batch(rows=8)
+    with trace(model) as timeline:
+        train_step(model, **batch | {"labels": batch["input_ids"]})
+    assert (max(peak), len(timeline.spans)) == (4, 64)
+
+
+def test_a_calls_trace_has_its_backward():
+    model, _ = pipelined(Stack(), TWO, chunks=2)
+    with trace(model) as timeline:
+        model(**text_batch())["loss"].backward()
+    assert sorted(span.kind for span in timeline.spans) == ["backward"] * 4 + ["forward"] * 4
+
+
+def test_train_step_with_a_loss_fn_and_an_input_that_has_a_graph():
+    model, plain = pipelined(nn.Sequential(Residual(), Residual()), TWO)
+    source, target = torch.randn(2, 5, models.WIDTH).unbind()
+    ours, theirs = source.clone().requires_grad_(), source.clone().requires_grad_()
+    expected = functional.mse_loss(plain(theirs.exp()), target)
+    expected.backward()
+    loss = train_step(model, ours.exp(), target=target, loss_fn=functional.mse_loss)
+    assert_near((loss, ours.grad), (expected.detach(), theirs.grad))
+    assert_near(take_gradients(model), take_gradients(plain))
+
+
+def test_train_step_and_trace_take_a_pipe():
+    pipe, x = Pipe(mlp(), [2, 2], devices=TWO, chunks=2), torch.randn(4, 4)
+    with trace(pipe) as timeline:
+        loss = train_step(pipe, x, target=x, loss_fn=functional.mse_loss)
+    assert len(timeline.spans) == 8
+    assert_near(loss, functional.mse_loss(pipe(x), x).detach())
+
+
+def test_microbatches_of_different_lengths():
+    model, plain = pipelined(Stack(), TWO)
+    ids = [torch.randint(9, (2, length)) for length in (3, 5)]
+    masks = list(map(torch.ones_like, ids))
+    assert_near(model(PreChunked(ids), PreChunked(masks)), list(map(plain, ids, masks)))
+
+
+def test_autocast_and_inference_mode():
+    model, plain = pipelined(Stack(), TWO)
+    batch = text_batch()
+    with torch.autocast("cpu"):
+        loss = train_step(model, **batch)
+        with torch.inference_mode():
+            output, expected = model(**batch), plain(**batch)
+    assert output["logits"].dtype == torch.bfloat16
+    assert output["logits"].is_inference()
+    torch.testing.assert_close((loss, output), (expected["loss"], expected), rtol=0.05, atol=0.05)
+
+
+def test_under_the_profiler():
+    model, plain = pipelined(models.StateOnSelf(), TWO)
+    with torch.profiler.profile():
+        models.assert_trains_alike(model, plain, text_batch())
+
+
+def test_nothing_outlives_the_model():
+    model, _ = pipelined(Stack(), TWO)
+    output = model(**text_batch())
+    logits = weakref.ref(output["logits"])
+    del output
+    assert logits() is None
+    reference, threads = weakref.ref(model), threading.active_count()
+    del model
+    gc.collect()
+    assert reference() is None
+    assert threading.active_count() <= threads - 6
+
+
+# Random numbers.
+
+
+def dropout_steps(step, devices, **options):
+    torch.manual_seed(0)
+    model, _ = pipelined(Stack(lambda: Residual(0.5)), devices, **options)
+    return [(step(model, text_batch()), take_gradients(model)) for _ in range(2)]
+
+
+def as_call(model, batch):
+    loss = model(**batch)["loss"]
+    loss.backward()
+    return loss.detach()
+
+
+def as_step(model, batch):
+    return train_step(model, **batch)
+
+
+@pytest.mark.parametrize("step", [as_call, as_step])
+def test_dropout_repeats_from_a_seed_and_in_recomputation(step):
+    assert_same_bits(dropout_steps(step, FOUR, checkpoint="always"), dropout_steps(step, FOUR))
+
+
+def test_random_numbers_by_layer_ignore_the_split():
+    expected = dropout_steps(as_call, ["cpu"], rng="layer")
+    assert_near(dropout_steps(as_step, FOUR, rng="layer", checkpoint="always"), expected)
+    assert_near(dropout_steps(as_step, TWO, rng="layer", schedule="gpipe"), expected)
+
+
+class Checkpointed(Stack):
+    def body(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+def test_the_models_own_checkpointing():
+    models.assert_trains_alike(*pipelined(Checkpointed(), TWO), text_batch())
+    model, _ = pipelined(Checkpointed(lambda: Residual(0.5)), TWO, rng="layer")
+    with pytest.raises(RuntimeError, match="checkpoint='always'"):
+        model(**text_batch())["loss"].backward()
+
+
+# State.
+
+
+def test_what_is_left_on_self_is_the_whole_batchs():
+    model, plain = pipelined(models.StateOnSelf(), TWO)
+    batch = text_batch()
+    model(**batch), plain(**batch)
+    assert_near((model.first, model.seen), (plain.first, []))
+
+
+class SideLoss(Stack):
+    def body(self, x):
+        self.penalty = x.square().mean()
+        return super().body(x)
+
+
+class Normalised(Residual):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.BatchNorm1d(models.LENGTH)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(SideLoss, "SideLoss.penalty"), (lambda: Stack(Normalised), "Batch norm")]
+)
+def test_what_cannot_be_exact_warns_once(make, message):
+    model, _ = pipelined(make(), TWO)
+    with pytest.warns(UserWarning, match=message) as caught:
+        model(**text_batch()), model(**text_batch())
+    assert len(caught) == 1
+
+
+# Failures.
+
+
+@pytest.mark.parametrize("step", [as_call, as_step])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failure_says_where_and_leaves_the_model_usable(step, error):
+    model, plain = pipelined(models.StateOnSelf(), FOUR)
+    calls = []
+
+    def fail(*_):
+        calls.append(None)
+        if len(calls) == 3:
+            raise error("no")
+
+    model.blocks[2].linear.register_forward_hook(fail)
+    with pytest.raises(error) as caught:
+        step(model, text_batch())
+    if error is ValueError:
+        assert "stage 2 on cpu:2, block blocks.2, micro-batch 2" in printed(caught)
+    models.assert_trains_alike(model, plain, text_batch())
+
+
+def test_a_failure_in_backward_says_where():
+    def hook(module, args, output):
+        output.register_hook(lambda _: 1 / 0)
+
+    model, plain = pipelined(Stack(), FOUR)
+    handle = model.blocks[1].linear.register_forward_hook(hook)
+    with pytest.raises(ZeroDivisionError) as caught:
+        train_step(model, **text_batch())
+    assert "backward of stage 1 on cpu:1, micro-batch 0" in printed(caught)
+    handle.remove()
+    models.assert_trains_alike(model, plain, text_batch())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"balance": [2, 3]}, r"covers 5 blocks.*\n.*balance=\[2, 2\]"),
+        ({"devices": WORKER_EACH[:5]}, "5 stages need 5 blocks"),
+        ({"blocks": ["block.0"]}, "Did you mean 'blocks.0'"),
+        ({"blocks": ["blocks.0", "blocks.0.linear"]}, "inside"),
+        ({"placement": {"norm": 2}}, "stages are 0 to 1"),
+        ({"placement": {"blocks.0": 1}}, "with balance"),
+        ({"schedule": "zero_bubble"}, "Use schedule='1f1b'"),
+        ({"schedule": "fast"}, "schedule"),
+        ({"checkpoint": ["norm"]}, "no such layer"),
+        ({"chunks": 0}, "at least 1"),
+        ({"rng": "all"}, "rng"),
+    ],
+)
+def test_bad_options_change_nothing(options, message):
+    model = Stack()
+    with pytest.raises(ValueError, match=message):
+        apply_pipeline(model, **{"devices": TWO} | options)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_misuse():
+    model, plain = pipelined(Stack(), TWO)
+    with pytest.raises(ValueError, match="remove_pipeline"):
+        apply_pipeline(model)
+    with pytest.raises(TypeError, match="apply_pipeline"):
+        train_step(plain, **text_batch())
+    with pytest.raises(ValueError, match="blocks="):
+        apply_pipeline(Residual())
+    model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    with pytest.raises(RuntimeError, match="gradient hook"):
+        train_step(model, **text_batch())
