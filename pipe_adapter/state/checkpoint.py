@@ -12,6 +12,7 @@ from pipe_adapter.state.extra import extra_entry, read_extra
 from pipe_adapter.state.folder import current_generation, new_generation
 from pipe_adapter.state.loading import Loader
 from pipe_adapter.state.names import PlainNames
+from pipe_adapter.state.pretrained import is_pretrained_folder, load_pretrained
 from pipe_adapter.state.ranks import rank_state
 from pipe_adapter.state.storage import STORAGES
 from pipe_adapter.state.values import encode
@@ -52,8 +53,14 @@ def load_checkpoint(
 ) -> Any:
     """Load what :func:`save_checkpoint` saved, into a pipe of any balance or the plain model.
 
+    ``path`` may also be a Hugging Face folder, with a model or an adapter. A model that was built
+    on the meta device gets its tensors straight on its stages' devices.
+
     Returns the saved ``extra``, or None. If it fails, the model and the optimizer are as they were.
     """
+    if is_pretrained_folder(Path(path)):
+        load_pretrained(Path(path), pipe, optimizer)
+        return None
     if part := rank_state(pipe):
         return part.load(Path(path), optimizer)
     with current_generation(Path(path)) as generation, Loader(PlainNames(pipe)) as loader:

@@ -149,7 +149,10 @@ def current_generation(path: Path) -> Iterator[Generation]:
         )
     if not (path / MANIFEST).exists():
         why = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
-        raise FileNotFoundError(f"no checkpoint was saved in {path}: {why}.")
+        raise FileNotFoundError(
+            f"no checkpoint was saved in {path}: {why}.\nGive a folder from save_checkpoint or "
+            "save_pretrained, or the one that huggingface_hub.snapshot_download(name) returns."
+        )
     with _locked(path, writing=False):
         yield _read_manifest(path)
 

@@ -55,26 +55,26 @@ class RankState:
     """Every rank makes the same calls. If one fails, all raise."""
 
     def __init__(self, pipe: DistributedPipe) -> None:
-        self._share = pipe._share
-        self._team = pipe._share.team
-        self._names = _Names(pipe)
-        self._place = self._team.rank, self._team.world.size
-        self._layered = self._share.model is None
-        ordered = pipe._names if self._layered else self._share.whole
+        self.share = pipe._share
+        self.team = pipe._share.team
+        self.names = _Names(pipe)
+        self._place = self.team.rank, self.team.world.size
+        self._layered = self.share.model is None
+        ordered = pipe._names if self._layered else self.share.whole
         self._order = {name: index for index, name in enumerate(ordered)}
-        self._first = {name: tie.names[0] for tie in self._share.ties for name in tie.names}
-        self._local = {name: tie.local_names[0] for tie in self._share.ties for name in tie.names}
+        self._first = {name: tie.names[0] for tie in self.share.ties for name in tie.names}
+        self._local = {name: tie.local_names[0] for tie in self.share.ties for name in tie.names}
 
     def save(
         self, path: Path, optimizer: Optimizer | None, extra: Any, trainable_only: bool
     ) -> None:
-        team = self._team
+        team = self.team
         call = _call(f"save_checkpoint(trainable_only={bool(trainable_only)})", optimizer)
         tensors: dict[str, Tensor] = {}
 
         def encoded() -> tuple[dict[str, Any], Any]:
-            self._share.check_loaded()
-            index = self._index(collect(self._names, optimizer, trainable_only), tensors)
+            self.share.check_loaded()
+            index = self._index(collect(self.names, optimizer, trainable_only), tensors)
             return index, encode(extra, f"{EXTRA}/{team.rank}", tensors)
 
         parts, extras = zip(
@@ -138,22 +138,22 @@ class RankState:
                 index = found[0].read_index()
                 extra = read_extra(found[0], index, *self._place)
                 entries = found[0].read(index, self._own_keys(index, optimizer))
-                loader = stack.enter_context(Loader(self._names, self._share.unloaded))
+                loader = stack.enter_context(Loader(self.names, self.share.unloaded))
                 loader.load(self._fitted(entries, optimizer), optimizer)
 
-            if len(set(self._team.gather(call, check).values())) > 1:
+            if len(set(self.team.gather(call, check).values())) > 1:
                 raise ValueError(
                     f"the ranks found different checkpoints in {path}.\n"
                     "Give all of them the same folder, on a file system that they share."
                 )
-            self._team.gather(call, load)
+            self.team.gather(call, load)
         return extra
 
     def _own_keys(self, index: Mapping[str, Any], optimizer: Optimizer | None) -> list[str]:
         if strays := [key for key in under(index, "model/") if self._position(key) < 0]:
             raise RuntimeError(f"Unexpected key(s) in the checkpoint: {some(strays)}.")
         names = {key: key.partition("/")[2] for key in index}
-        own = [k for k, n in names.items() if not n or n in self._local or self._share.holds(n)]
+        own = [k for k, n in names.items() if not n or n in self._local or self.share.holds(n)]
         a_group = [key for key in index if key.startswith("group/")][:1]
         return keys_to_load(own + a_group, optimizer)
 
@@ -162,42 +162,42 @@ class RankState:
         fitted = {
             k: v for k, v in entries.items() if k.startswith(("module/", "optimizer", PARTIAL))
         }
-        fitted |= tagged("model/", own_entries(under(entries, "model/"), self._share))
-        parameters = dict(self._share.layers.named_parameters(remove_duplicate=False))
+        fitted |= tagged("model/", own_entries(under(entries, "model/"), self.share))
+        parameters = dict(self.share.layers.named_parameters(remove_duplicate=False))
         for section in _BY_PARAMETER:
             for saved, value in under(entries, f"{section}/").items():
-                if self._share.holds(name := self._local.get(saved, saved)):
+                if self.share.holds(name := self._local.get(saved, saved)):
                     shard = partial(sharded_like, parameters.get(name))
                     fitted[f"{section}/{name}"] = tree.map_tensors(shard, value)
         trained = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
-        if any(parameter is self._names.placeholder for parameter in trained):
+        if any(parameter is self.names.placeholder for parameter in trained):
             # So that a rank without parameters shows the same learning rate as the others.
             fitted[f"group/{_PLACEHOLDER}"] = next(iter(under(entries, "group/").values()), {})
         return fitted
 
     def full_state_dict(self) -> OrderedDict[str, Any]:
         def entries() -> dict[str, Any]:
-            self._share.check_loaded()
-            state = self._names.state_dict()
+            self.share.check_loaded()
+            state = self.names.state_dict()
             return tagged("model/", state) | tagged("module/", metadata_of(state))
 
-        found = self._merged(self._gathered("full_state_dict", entries))
+        found = self._merged(self.gathered("full_state_dict", entries))
         state = under(found, "model/")
-        for names in self._share.aliases:
+        for names in self.share.aliases:
             if saved := [name for name in names if name in state]:
                 state.update(dict.fromkeys(saved, state[saved[0]]))
         return with_metadata(state, under(found, "module/"))
 
     def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         def entries() -> dict[str, Any]:
-            named = named_state_dict(optimizer, self._names.parameters())
+            named = named_state_dict(optimizer, self.names.parameters())
             for group in named["param_groups"]:
                 members = (self._first.get(name, name) for name in group["params"])
                 group["params"] = [name for name in members if name != _PLACEHOLDER]
             state = {self._first.get(name, name): v for name, v in named.pop("state").items()}
             return tagged("state/", state) | {"rest": named}
 
-        if not (parts := self._gathered("full_optimizer_state_dict", entries)):
+        if not (parts := self.gathered("full_optimizer_state_dict", entries)):
             return {}
         groups: dict[tuple[int, str], dict[str, Any]] = {}
         for part in parts:
@@ -210,9 +210,9 @@ class RankState:
         state = under(self._merged(parts), "state/")
         return {"state": state, **parts[0]["rest"], "param_groups": ordered}
 
-    def _gathered(self, call: str, entries: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    def gathered(self, call: str, entries: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
         """On rank 0, the entries of each rank of its replica; elsewhere nothing."""
-        team, own = self._team, {}
+        team, own = self.team, {}
 
         def keys() -> list[str]:
             own.update(entries())
@@ -220,8 +220,8 @@ class RankState:
 
         listed, kept = team.gather(call, keys), {}
         with team.communicating():
-            for key, value in own.items() if self._share.sharded or team.replica == 0 else ():
-                whole = on_cpu(tree.map_tensors(_whole, value), copy_all=True)
+            for key, value in own.items() if self.share.sharded or team.replica == 0 else ():
+                whole = on_cpu(tree.map_tensors(whole_tensor, value), copy_all=True)
                 if team.rank == 0:
                     kept[key] = whole
                 elif team.replica == 0:
@@ -245,7 +245,7 @@ def _call(name: str, optimizer: Optimizer | None) -> str:
     return f"{name} with {'no optimizer' if optimizer is None else type(optimizer).__name__}"
 
 
-def _whole(tensor: Any) -> Tensor:
+def whole_tensor(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor
 
 

@@ -7,6 +7,8 @@ header. A tied tensor is written under each of its keys, so that any reader find
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pipe_adapter.keys.renaming import metadata_of, some, with_metadata
+from pipe_adapter.state.stored import StoredTensor
 
 NOTE = "pipe_adapter"
 VERSION = 1
@@ -33,7 +36,7 @@ def read_safetensors(path: Path) -> tuple[OrderedDict[str, Tensor], dict[str, st
             notes = dict(file.metadata() or {})
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged or cut short ({error}).") from error
+        raise _damaged(path, error) from error
     # An empty tensor has its neighbour's address, and torch.save would take the two for one.
     tensors |= {key: tensor.clone() for key, tensor in tensors.items() if not tensor.numel()}
     # safetensors' save_model leaves a tied tensor's other keys out, and lists them as notes.
@@ -47,6 +50,26 @@ def read_safetensors(path: Path) -> tuple[OrderedDict[str, Tensor], dict[str, st
         if tensors[key].dtype == tensors[first].dtype and torch.equal(tensors[key], tensors[first]):
             tensors[key] = tensors[first]
     return with_metadata({key: tensors[key] for key in ours["keys"]}, ours["modules"]), notes
+
+
+def open_safetensors(path: Path, stack: ExitStack) -> dict[str, StoredTensor]:
+    """Return the tensors, which can be read until ``stack`` closes."""
+    safetensors = _library()
+    try:
+        # A mapping tells shapes for free, but each page that is read from it stays in memory.
+        with safetensors.safe_open(path, framework="pt") as mapped:
+            tensors = {key: mapped.get_tensor(key) for key in mapped.offset_keys()}
+        file = stack.enter_context(safetensors.safe_open(path, framework="pt", backend="pread"))
+    except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from error
+    return {
+        key: StoredTensor(tensor.shape, tensor.dtype, partial(file.get_tensor, key))
+        for key, tensor in tensors.items()
+    }
+
+
+def _damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path} is damaged or cut short ({error}).")
 
 
 def write_safetensors(path: Path, state_dict: Mapping[str, Any], notes: Mapping[str, str]) -> None:

@@ -1,0 +1,58 @@
+"""Load a Hugging Face folder, one tensor at a time."""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from pipe_adapter.keys.renaming import metadata_of, tagged
+from pipe_adapter.state.entries import PARTIAL, is_meta
+from pipe_adapter.state.loading import Loader
+from pipe_adapter.state.names import PlainNames
+from pipe_adapter.state.pretrained.files import ADAPTER_FILES, main_file, open_weights
+from pipe_adapter.state.pretrained.matching import Destination, match_adapter, match_model
+from pipe_adapter.state.ranks import rank_state
+
+
+def load_pretrained(folder: Path, pipe: nn.Module, optimizer: Optimizer | None) -> None:
+    if optimizer is not None:
+        raise ValueError(
+            f"{folder} is a Hugging Face folder, from which only weights are loaded.\n"
+            "Leave the optimizer out."
+        )
+    if part := rank_state(pipe):
+        share, names = part.share, part.names
+        model = names.model if share.model is None else share.model
+        with Loader(names, share.unloaded) as loader:
+            part.team.gather(
+                "load_checkpoint of a Hugging Face folder",
+                lambda: _load(folder, loader, names, model, share.whole, share.unloaded),
+            )
+        return
+    names = PlainNames(pipe)
+    with Loader(names) as loader:
+        loader.complete_model()
+        whole = names.state_dict()
+        empty = {key for key, value in whole.items() if is_meta(value)}
+        _load(folder, loader, names, names.model, whole, empty)
+
+
+def _load(
+    folder: Path,
+    loader: Loader,
+    names: PlainNames,
+    model: nn.Module,
+    whole: Mapping[str, Any],
+    empty: Collection[str],
+) -> None:
+    live, main = names.state_dict(), main_file(folder)
+    assert main is not None
+    match = match_adapter if main.name in ADAPTER_FILES else match_model
+    with ExitStack() as files:
+        values = match(open_weights(main, files), folder, Destination(model, whole, live, empty))
+        # A folder has no layers' versions, and its keys have been matched with today's.
+        entries = tagged("model/", values) | tagged("module/", metadata_of(live))
+        loader.load({**entries, PARTIAL: True}, None)
