@@ -27,6 +27,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from pipe_adapter import Pipe, Plan, plan
 from pipe_adapter.bench import models
+from pipe_adapter.engine.transfer import Transfer, Transport
 from pipe_adapter.planning.api import profiler_for
 from pipe_adapter.planning.planner import Planner
 
@@ -68,22 +69,32 @@ class _Across(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        with record_function("pipe stage 0 returned 0"):  # It goes to the stage that frees it.
-            return gradients[0].clone()
+        return _returned(gradients[0])
+
+
+def _returned(gradient: Tensor) -> Tensor:
+    with record_function("pipe stage 0 returned 0"):  # It goes to the stage that frees it.
+        return gradient.clone()
 
 
 @contextmanager
 def _copying(weights: set[torch.Size]) -> Iterator[None]:
     """CPU stages hand each other their tensors as they are. Make them copy, as GPUs must."""
 
-    def receive(self: Any, tensor: Tensor, target: torch.device, ready: Any = None) -> Tensor:
-        if target.index is None:  # A gradient on its way back. A tied weight's may be home.
-            return tensor if tensor.shape in weights else tensor.clone()
-        return _Across.apply(tensor) if target.index else tensor
+    def receive(self: Transfer) -> Tensor:
+        if self._result is None:
+            self._result = _Across.apply(self.tensor) if self._target.index else self.tensor
+        return self._result
+
+    def send(self: Any, tensor: Tensor, target: torch.device, *_: Any, **__: Any) -> Transfer:
+        # Only a gradient on its way back goes to plain "cpu". A tied weight's may be home.
+        is_gradient = target.index is None and tensor.shape not in weights
+        return Transfer(self, _returned(tensor) if is_gradient else tensor, target)
 
     with (
-        mock.patch("pipe_adapter.engine.run.physical", lambda device: device),
-        mock.patch("pipe_adapter.engine.transfer.Transport.receive", receive),
+        mock.patch("pipe_adapter.engine.engine.physical", lambda device: device),
+        mock.patch.object(Transport, "send", send),
+        mock.patch.object(Transfer, "receive", receive),
     ):
         yield
 

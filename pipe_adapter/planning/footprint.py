@@ -48,6 +48,7 @@ class StageModel:
         self.gradients = total_size(self.persistent, "gradient") * workload.trains
         self._live = Liveness(costs, holds_cuts=workload.is_train_step, lead=position.depth - 1)
         self._layers = self._live.layers
+        self._recomputes_early = workload.is_train_step or not position.last
         self.joined = self.loss_peak = 0
         if position.last and not workload.is_train_step:
             # pipe(x) joins the outputs, and the loss then works on the whole batch at once.
@@ -91,7 +92,7 @@ class StageModel:
                 below += cost.input_size * (1 + cost.writes_input) + cost.cache + layer.sent
                 again = below + layer.incoming + cost.forward_peak
                 edge = layer.returned
-                if self._workload.is_train_step and index == max(dropped):
+                if self._recomputes_early and index == max(dropped):
                     # Backward needs this one first, so it is recomputed before the gradient comes.
                     refilled, refilling = _refilled(cost), cost.forward_peak + cost.cache
             else:

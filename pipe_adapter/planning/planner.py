@@ -15,7 +15,7 @@ from pipe_adapter.planning.result import Plan, StagePlan
 from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
 from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, Workload, stage_devices
-from pipe_adapter.schedules import SCHEDULES
+from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 from pipe_adapter.split.balance import Balance, parse_balance
 from pipe_adapter.split.options import parse_count, warn_if_time_is_split
 
@@ -32,6 +32,14 @@ class Planner:
     def __init__(self, profiler: Profiler, schedule: str, optimizer: str) -> None:
         self._profiler, self._rows = profiler, profiler.rows
         self._schedule = one_of(PLANNED, schedule, "schedule")
+        self._possible = [
+            s for s in SCHEDULES if profiler.can_split_backward or s not in SPLIT_BACKWARD
+        ]
+        if self._schedule not in (*self._possible, INFERENCE):
+            raise ValueError(
+                f"schedule={schedule!r} needs an nn.Sequential in a Pipe, and this plan is for "
+                "apply_pipeline.\nUse schedule='1f1b' or 'interleaved'."
+            )
         self._optimizer = OPTIMIZERS[one_of(OPTIMIZERS, optimizer, "optimizer")]
         self._costs = cache(profiler.costs)
         self._problems: dict[tuple[str, int], Problem] = {}
@@ -62,7 +70,9 @@ class Planner:
         if key not in self._problems:
             foreach = accelerator.has_streams(self._profiler.device)
             workload = Workload(*key, self._optimizer, foreach)
-            self._problems[key] = Problem(self._costs(chunks), workload, self._profiler.batch_size)
+            costs = self._costs(chunks)
+            batch = self._profiler.on_first_stage(workload, loss=costs[-1][-1])
+            self._problems[key] = Problem(costs, workload, batch)
         return self._problems[key]
 
     def _solve(self, limits: Sequence[float], chunks: int, schedule: str | None = None) -> Plan:
@@ -72,7 +82,7 @@ class Planner:
     def _alternatives(self, limits: Sequence[float], chunks: int) -> Iterator[Plan]:
         if self._schedule == INFERENCE or len(limits) == 1:
             return
-        for other in SCHEDULES:
+        for other in self._possible:
             stages = len(stage_devices(other, len(limits)))
             if other != self._schedule and stages <= len(self._profiler.layers):
                 yield self._solve(limits, chunks, other)
@@ -83,7 +93,7 @@ class Planner:
         if (stages := len(stage_devices(self._schedule, devices))) > layers:
             raise ValueError(
                 f"schedule={self._schedule!r} puts two stages on each device, but {layers} "
-                f"layer(s) cannot fill {stages}.\nUse fewer devices, or schedule='zero_bubble'."
+                f"layer(s) cannot fill {stages}.\nUse fewer devices, or schedule='1f1b'."
             )
 
     def _fewest(self, memory_limit: MemoryLimit, chunks: int | None) -> tuple[int, list[int]]:

@@ -131,9 +131,7 @@ class Problem:
         *later, early = [costs[index].forward_time for index in recomputed] or [0]
         backward = sum(cost.backward_time for cost in costs) + sum(later)
         weights = sum(cost.weights_time for cost in costs)
-        if not self.workload.is_train_step:
-            backward, early = backward + early, 0
-        elif self.workload.splits_backward and not any(i.needs_gradient for i in costs[0].inputs):
+        if self.workload.splits_backward and not any(i.needs_gradient for i in costs[0].inputs):
             weights = backward
         forward = sum(cost.forward_time for cost in costs)
         return StageOutcome(

@@ -7,6 +7,7 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipe_adapter.batch import tree
@@ -20,11 +21,14 @@ from pipe_adapter.planning.profiling.profiler import Profiler, StandInLoss
 from pipe_adapter.planning.profiling.segments import SegmentRecorder
 from pipe_adapter.planning.profiling.tracker import MemoryTracker
 from pipe_adapter.planning.units import size_of
+from pipe_adapter.planning.workload import Workload
 from pipe_adapter.split.ties import tensor_slots
 
 
 class BlockProfiler(Profiler):
     """The layers are the model's blocks, as ``apply_pipeline`` counts them."""
+
+    can_split_backward = False
 
     def __init__(
         self,
@@ -46,7 +50,6 @@ class BlockProfiler(Profiler):
         super().__init__(model, named, (args, kwargs), measure, inference)
         self.chosen = blocks if isinstance(blocks, str | None) else self.names
         """What to pass on as ``blocks``."""
-        self.batch_size = sum(map(size_of, tree.tensors(self._whole)))
         inside = {module for block in self.layers for module in block.modules()}
         self._outside = [module for module in model.modules() if module not in inside]
         self._slots = tensor_slots([model], in_pipes=True)
@@ -59,6 +62,11 @@ class BlockProfiler(Profiler):
             for s in slots
         ]
         self._persistent = persistent_tensors(uses, 2 * len(named))
+
+    def on_first_stage(self, workload: Workload, loss: LayerCost) -> int:
+        # A call brings the micro-batches' outputs back to the first device, and joins them there.
+        outputs = 0 if workload.is_train_step else sum(taken.size for taken in loss.inputs)
+        return sum(map(size_of, tree.tensors(self._whole))) + 2 * workload.chunks * outputs
 
     def module_stages(self, balance: Sequence[int]) -> dict[str, int]:
         """The stage of each module that holds tensors, under the shortest names that tell."""
@@ -118,6 +126,9 @@ class BlockProfiler(Profiler):
             return call(len(self.layers) - 1, "The loss", loss, lambda own, _: own, own, rest)
 
         with ExitStack() as stack:
+            if not self.inference:  # In train_step, each micro-batch casts the weights anew.
+                stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+                torch.set_autocast_cache_enabled(False)
             for module in self.module.modules():  # What to recompute is the plan's to choose.
                 if vars(module).get("gradient_checkpointing") is True:
                     stack.enter_context(_having(module, gradient_checkpointing=False))
@@ -157,6 +168,9 @@ def _own_loss(output: Any) -> Tensor | None:
 
 
 def _takes_use_cache(model: nn.Module) -> bool:
-    base = huggingface.base_model(model)
-    takes = signature(base.forward).parameters if huggingface.is_pretrained(base) else ()
-    return "use_cache" in takes or ("past_key_values" in takes and "kwargs" in takes)
+    base: Any = huggingface.base_model(model)
+    if not huggingface.is_pretrained(base):
+        return False
+    takes = signature(base.forward).parameters
+    has_cache = hasattr(base.config.get_text_config(), "use_cache")
+    return "use_cache" in takes or (has_cache and "kwargs" in takes)

@@ -17,6 +17,7 @@ from pipe_adapter.planning.profiling.observe import Origin, observe
 from pipe_adapter.planning.profiling.signature import signature
 from pipe_adapter.planning.profiling.standins import standing_in
 from pipe_adapter.planning.units import size_of
+from pipe_adapter.planning.workload import Workload
 from pipe_adapter.split.devices import parse_devices, physical
 
 
@@ -26,6 +27,8 @@ class LayerError(RuntimeError):
 
 class Profiler(ABC):
     """A model and a sample batch. ``layers`` are what a balance counts, by name."""
+
+    can_split_backward = True
 
     def __init__(
         self,
@@ -47,7 +50,6 @@ class Profiler(ABC):
         self.rows = whole.rows[0]
         dims = whole.dims_in(self._whole[0] or self._whole[1], 0)
         self.batch_dim = next((dim for dim in dims if dim is not None), 0)
-        self.batch_size = sum(map(size_of, tree.tensors(self._whole[0])))
         self._seen: dict[Hashable, tuple[LayerCost, Any]] = {}
 
     def costs(self, chunks: int) -> list[list[LayerCost]]:
@@ -60,6 +62,10 @@ class Profiler(ABC):
             with self._blamed("The model", self.module):
                 args, kwargs = tree.map_tensors(self._input, batch, fresh=True)
             return self._costs(args, kwargs)
+
+    def on_first_stage(self, workload: Workload, loss: LayerCost) -> int:
+        """The bytes that the caller keeps on the first stage's device."""
+        return sum(map(size_of, tree.tensors(self._whole[0])))
 
     @abstractmethod
     def _costs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[LayerCost]]: ...
