@@ -103,15 +103,10 @@ def real_memory(case: Case, planned: Plan, autocast: bool = False) -> list[Real]
     """Train as ``planned``, and return what each stage's device would have held."""
     model, x, y = case
     devices = [f"cpu:{index}" for index in range(len(planned.balance))]
-    pipe = Pipe(
-        model,
-        planned.balance,
-        devices=devices,
-        chunks=planned.chunks,
-        checkpoint=planned.checkpoint,
-    )
+    options = {"chunks": planned.chunks, "checkpoint": planned.checkpoint}
     copying = _copying({parameter.shape for parameter in model.parameters()})
     with copying, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        pipe = Pipe(model, planned.balance, devices=devices, **options)
         optimizers = _reallocate(pipe)
         with record_function("pipe stage 0 batch 0"):
             x = x.clone()

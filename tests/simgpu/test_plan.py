@@ -38,7 +38,7 @@ def real_peaks(build, step):
 @pytest.mark.parametrize("share", [1, 0.8])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_peaks_of_a_pipe(schedule, share):
-    model = nn.Sequential(*(block() for _ in range(24)))
+    model = nn.Sequential(*(block() for _ in range(16)))
     x, y = torch.randn(1024, WIDTH), torch.randint(WIDTH, (1024,))
     options = {"stages": 4, "chunks": 8, "schedule": schedule, "optimizer": "sgd"}
     free = peaks(plan(model, x, **options))
