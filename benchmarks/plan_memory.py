@@ -1,6 +1,6 @@
 """Compare the memory that ``plan`` predicts for each stage with what the allocator hands out.
 
-    python benchmarks/plan_memory.py [transformer distilgpt2 resnet50 unet]
+    python benchmarks/plan_memory.py [transformer resnet50 unet]
 
 The real figures come from the profiler's record of every allocation and free in two training
 steps with Adam, so they include what kernels use inside. Nothing here uses the planner's tracker.
@@ -10,7 +10,6 @@ import argparse
 import json
 import math
 import re
-import runpy
 import tempfile
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -208,15 +207,6 @@ def transformer() -> Case:
     return models.transformer(8, 256, 4, 1024, vocab=8192, length=128), tokens, tokens
 
 
-def distilgpt2() -> Case:
-    from transformers import AutoModelForCausalLM
-
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "finetune_gpt2.py"))
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    tokens = torch.randint(50257, (4, 128))
-    return example["as_sequential"](model).train(), tokens, tokens
-
-
 def resnet50() -> Case:
     return models.resnet(), torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
 
@@ -226,7 +216,7 @@ def unet() -> Case:
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    case.__name__: case for case in (transformer, distilgpt2, resnet50, unet)
+    case.__name__: case for case in (transformer, resnet50, unet)
 }
 
 

@@ -13,10 +13,15 @@ from pipe_adapter.planning.workload import stage_devices
 MOST_DEVICES_TRIED = 64
 
 
-def best_balance(problem: Problem, limits: Sequence[float]) -> list[int]:
-    """The balance with the shortest step that fits, or else the one that comes nearest."""
+def best_balance(problem: Problem, limits: Sequence[float], *, quick: bool = False) -> list[int]:
+    """The balance with the shortest step that fits, or else the one that comes nearest.
+
+    With ``quick``, any balance will do where it is plain that none fits.
+    """
     stages = len(stage_devices(problem.workload.schedule, len(limits)))
     even = partition(problem.times, stages)
+    if quick and problem.memory_floor(1, 0, problem.layers) > sum(limits):
+        return even
     if not problem.workload.goes_by_depth:
         return _improved(problem, even, limits)
     if problem.excess(even, limits) <= 0:

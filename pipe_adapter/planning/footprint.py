@@ -132,11 +132,12 @@ class StageModel:
             temporaries = max(cost.backward.whole - cost.saved_own, cost.postponed)
             most = max(most, postponed + layer.waiting + temporaries)
             postponed += cost.postponed
+        postponed += _size(self._live.received)  # The gradients stay on the inputs.
         # A weight's new gradient exists beside the old one until it is added.
         largest = max((t.size for t in self.persistent if t.kind == "gradient"), default=0)
         return whole._replace(
-            backward=most,
-            first_backward=most,
+            backward=max(most, postponed),
+            first_backward=max(most, postponed),
             postponed=postponed,
             weights=postponed + largest,
             first_weights=postponed + self.gradients,

@@ -77,7 +77,8 @@ class Planner:
 
     def _solve(self, limits: Sequence[float], chunks: int, schedule: str | None = None) -> Plan:
         problem = self.problem(chunks, schedule)
-        return assemble(self._profiler, problem, best_balance(problem, limits), limits)
+        balance = best_balance(problem, limits, quick=schedule is not None)
+        return assemble(self._profiler, problem, balance, limits)
 
     def _alternatives(self, limits: Sequence[float], chunks: int) -> Iterator[Plan]:
         if self._schedule == INFERENCE or len(limits) == 1:

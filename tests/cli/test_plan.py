@@ -127,11 +127,49 @@ def test_the_picture(run, tmp_path):
         assert text in picture
 
 
+def folder_of(tmp_path, **changes):
+    pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    config = {"model_type": "llama", "num_hidden_layers": 4, "vocab_size": 100, "dtype": "bfloat16"}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config | sizes | changes))
+
+
+@needs_plan
+def test_a_folder_needs_only_its_configuration(run, tmp_path):
+    folder_of(tmp_path)
+    status, output, _ = run("model --input 4x16 --memory 300KiB")
+    assert status == 0
+    assert output.splitlines()[-1].startswith("apply_pipeline(model, balance=[2, 2], chunks=4")
+    flags = "--input input_ids=4x16 --stages 1 --schedule inference --dtype float32 --json"
+    (stage,) = json.loads(run(f"model {flags}")[1])["plan"]["stages"]
+    assert stage["memory"]["activations"] == 4 * 2 * (4 * 16 * 32) * 4
+
+
+@needs_plan
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, "at most 4096 layers"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Pass --dtype"),
+    ],
+)
+def test_bad_configuration(run, tmp_path, changes, message):
+    folder_of(tmp_path, **changes)
+    status, _, error = run("model --input 4x16 --stages 2")
+    assert status == 2
+    assert message in error
+
+
 @needs_plan
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (USUAL, "--stages 4"),
+        (f"{USUAL} --stages 1000000000", "between 1 and 6 stages"),
+        (f"{USUAL} --balance 2,2,2 --schedule interleaved", "an even number of stages"),
+        ("planned_model:build --input 2000000000x4:int64 --stages 2 --chunks 1000000000", "4096"),
         (f"{USUAL} --stages 9", "between 1 and 6 stages"),
         (f"{USUAL} --stages 3 --balance 3,3", "--balance has 2 stage(s), but --stages is 3"),
         (f"{USUAL} --balance 3,4", "covers 7 layers, but the module has 6"),

@@ -276,6 +276,72 @@ class TestChoice:
 
 
 @needs_plan
+class TestSchedules:
+    def test_all_five_are_judged_and_the_best_line_trains(self):
+        model, x, y = blocks(8), torch.randn(64, 16, requires_grad=True), torch.randn(64, 16)
+        planned = plan(model, x, stages=4, chunks=8)
+        steps = {each.schedule: each.step for each in (planned, *planned.alternatives)}
+        ideal = {"gpipe": 33, "1f1b": 33, "interleaved": 28.5, "zero_bubble": 27}
+        ratios = {name: 33 * step / planned.step for name, step in steps.items()}
+        assert ratios == pytest.approx(ideal | {"zero_bubble_v": 25.5}, rel=1e-3)
+        best = planned.best
+        assert (best.schedule, best.devices) == ("zero_bubble_v", [0, 1, 2, 3, 3, 2, 1, 0])
+        assert best.idle == pytest.approx(1 / 17, abs=1e-3)
+        assert best.device_map == dict(zip("01234567", best.devices, strict=True))
+        assert plan(model, x, stages=4, chunks=8, schedule=best.schedule).stages == best.stages
+
+        line = str(planned).partition("fits is zero_bubble_v:\n")[2].splitlines()[0]
+        plain, pipe = copy.deepcopy(model), eval(line, {"Pipe": Pipe, "module": model})
+        pipe.train_step(x, target=y, loss_fn=nn.MSELoss())
+        nn.MSELoss()(plain(x), y).backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (pipe, plain)))
+
+    def test_the_best_is_one_that_fits(self):
+        model, x = blocks(8), torch.ones(512, 16)
+        limit = max(peaks(plan(model, x, stages=4, chunks=8))) * 0.7
+        planned = plan(model, x, stages=4, chunks=8, memory_limit=limit)
+        assert planned.best.fits and max(peaks(planned.best)) <= limit
+        assert not any(each.fits for each in planned.alternatives if "zero" in each.schedule)
+
+    def test_an_error_names_a_schedule_that_fits(self):
+        model, x = blocks(4), torch.ones(4096, 16)
+        limit = max(peaks(plan(model, x, stages=2, chunks=32)))
+        with pytest.raises(ValueError, match=r"It fits with schedule='\w+'"):
+            plan(model, x, stages=2, chunks=32, memory_limit=limit, schedule="gpipe")
+
+    @pytest.mark.parametrize("schedule", ["1f1b", "inference", "zero_bubble_v"])
+    def test_without_stages_it_finds_the_fewest(self, schedule):
+        model, x = blocks(12, 64), torch.ones(4, 64)
+        options = {"schedule": schedule}
+        options["memory_limit"] = 0.4 * peaks(plan(model, x, stages=1, **options))[0]
+        found = plan(model, x, **options)
+        assert found.fits and max(found.devices) + 1 == 3
+        with pytest.raises(ValueError, match=r"3 (stage|device)s of .* would do"):
+            plan(model, x, stages=2, **options)
+
+    def test_inference_has_no_gradients(self):
+        planned = plan(blocks(2), torch.ones(8, 16), stages=1, schedule="inference")
+        memory = planned.stages[0].memory
+        assert (memory.gradients, memory.optimizer, memory.activations) == (0, 0, 0)
+        assert sum(layer.flops for layer in planned.layers) == 4 * (2 * 8 * 16 * 64)
+
+    def test_a_layer_still_gets_a_keyword_called_blocks(self):
+        class Repeating(nn.Linear):
+            def forward(self, x, blocks=1):
+                return super().forward(x.repeat(blocks, 1))
+
+        model, x = nn.Sequential(Repeating(4, 4)), torch.ones(2, 4)
+        once, thrice = (plan(model, x, stages=1, blocks=count).layers[0] for count in (1, 3))
+        assert thrice.flops == 3 * once.flops
+
+    def test_a_huge_batch_is_cut_into_no_more_than_the_limit(self):
+        x = torch.empty(10**15 + 37, 16, device="meta")
+        with pytest.raises(ValueError, match="at most 4096 micro-batches"):
+            plan(blocks(2), x, stages=2, chunks=10**9)
+        assert plan(blocks(2), x, stages=2).chunks == 8
+
+
+@needs_plan
 class TestErrors:
     def test_the_shortfall_and_the_stage_count_are_true(self):
         with torch.device("meta"):
@@ -310,6 +376,8 @@ class TestErrors:
             ({"sample": ((4, 16),)}, ValueError, "needs a sample batch"),
             ({"sample": (torch.ones(0, 16),)}, ValueError, "at least one row"),
             ({"stages": 3}, ValueError, "between 1 and 2 stages"),
+            ({"stages": None}, TypeError, "or a memory_limit"),
+            ({"stages": 2, "schedule": "interleaved"}, ValueError, "cannot fill 4"),
             ({"chunks": 0}, ValueError, "chunks must be at least 1"),
             ({"schedule": "zb"}, ValueError, "schedule must be one of 'gpipe', '1f1b'"),
             ({"optimizer": "lion"}, ValueError, "optimizer must be one of 'adam'"),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pipe_adapter import Pipe, plan
-from pipe_adapter.schedules import SCHEDULES
+from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 from tests import simgpu
 
 WIDTH = 64
@@ -35,15 +35,15 @@ def real_peaks(build, step):
     return [torch.accelerator.max_memory_allocated(index) - before[index] for index in range(4)]
 
 
-@pytest.mark.parametrize("share", [1, 0.8])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_peaks_of_a_pipe(schedule, share):
-    model = nn.Sequential(*(block() for _ in range(16)))
+def test_peaks_of_a_pipe(schedule):
+    model = nn.Sequential(*(block() for _ in range(8)))
     x, y = torch.randn(1024, WIDTH), torch.randint(WIDTH, (1024,))
-    options = {"stages": 4, "chunks": 8, "schedule": schedule, "optimizer": "sgd"}
-    free = peaks(plan(model, x, **options))
-    limits = [free[0] * share, *[max(free)] * 3] if "zero" not in schedule else max(free)
-    p = plan(model, x, memory_limit=limits, **options)
+    options = {"stages": 4, "chunks": 4, "schedule": schedule, "optimizer": "sgd"}
+    p = plan(model, x, **options)
+    if schedule not in SPLIT_BACKWARD:
+        p = plan(model, x, memory_limit=[peaks(p)[0] * 0.9, *["1GiB"] * 3], **options)
+        assert p.checkpoint
 
     def build():
         devices = [simgpu.DEVICES[index] for index in p.devices]
@@ -58,5 +58,4 @@ def test_peaks_of_a_pipe(schedule, share):
         else:
             pipe.train_step(inputs, target=y, loss_fn=loss_fn)
 
-    real = real_peaks(build, step)
-    print(schedule, share, p.balance, len(p.checkpoint), [round(a / b, 3) for a, b in zip(peaks(p), real)])
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
