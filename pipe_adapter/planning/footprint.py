@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipe_adapter.planning.costs import LayerCost, each_once, total_size
 from pipe_adapter.planning.liveness import Liveness, Storage
-from pipe_adapter.planning.workload import Workload
+from pipe_adapter.planning.workload import PipelineWorkload
 
 
 class StagePosition(NamedTuple):
@@ -41,7 +41,7 @@ class StageModel:
     """The layers of one stage. The last stage's end with the loss."""
 
     def __init__(
-        self, costs: Sequence[LayerCost], workload: Workload, position: StagePosition
+        self, costs: Sequence[LayerCost], workload: PipelineWorkload, position: StagePosition
     ) -> None:
         self.costs, self._workload, self.batch = costs, workload, position.batch
         self.persistent = each_once(tensor for cost in costs for tensor in cost.persistent)

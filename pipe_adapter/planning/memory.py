@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipe_adapter.planning.costs import each_once, total_size
 from pipe_adapter.planning.footprint import Footprint, StageModel
-from pipe_adapter.planning.workload import Moment, Workload
+from pipe_adapter.planning.workload import Moment, PipelineWorkload
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class DeviceModel:
     """The stages of one device, and the ``moments`` of the schedule at which it is fullest."""
 
     def __init__(
-        self, stages: Sequence[StageModel], moments: Collection[Moment], workload: Workload
+        self, stages: Sequence[StageModel], moments: Collection[Moment], workload: PipelineWorkload
     ) -> None:
         self._stages, self._moments = stages, moments
         self.costs = [cost for stage in stages for cost in stage.costs]

@@ -14,7 +14,7 @@ from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
 from pipe_adapter.planning.result import Plan, StagePlan
 from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
-from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, Workload, stage_devices
+from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, PipelineWorkload, stage_devices
 from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 from pipe_adapter.split.balance import Balance, parse_balance
 from pipe_adapter.split.options import parse_count, warn_if_time_is_split
@@ -69,7 +69,7 @@ class Planner:
         key = (schedule or self._schedule, chunks)
         if key not in self._problems:
             foreach = accelerator.has_streams(self._profiler.device)
-            workload = Workload(*key, self._optimizer, foreach)
+            workload = PipelineWorkload(*key, self._optimizer, foreach)
             costs = self._costs(chunks)
             batch = self._profiler.on_first_stage(workload, loss=costs[-1][-1])
             self._problems[key] = Problem(costs, workload, batch)

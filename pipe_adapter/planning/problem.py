@@ -8,7 +8,7 @@ from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.footprint import StageModel, StagePosition
 from pipe_adapter.planning.memory import DeviceModel, Memory
 from pipe_adapter.planning.recomputation import choose
-from pipe_adapter.planning.workload import Moment, Workload, stage_devices
+from pipe_adapter.planning.workload import Moment, PipelineWorkload, stage_devices
 from pipe_adapter.schedules import Simulation, StageTimes, simulate
 
 
@@ -37,7 +37,7 @@ class Problem:
     """``costs`` has a row for each layer; the last ends with the loss. ``batch`` is in bytes."""
 
     def __init__(
-        self, costs: Sequence[Sequence[LayerCost]], workload: Workload, batch: int
+        self, costs: Sequence[Sequence[LayerCost]], workload: PipelineWorkload, batch: int
     ) -> None:
         self.costs, self.workload, self._batch = costs, workload, batch
         self.layers = len(costs)
@@ -153,7 +153,7 @@ class Problem:
         return StagePosition(min(depth, chunks), stop == self.layers, batch, lingering)
 
 
-def _least_memory(cost: LayerCost, workload: Workload) -> tuple[int, int, int]:
+def _least_memory(cost: LayerCost, workload: PipelineWorkload) -> tuple[int, int, int]:
     """What a layer adds to any stage at the least: for good, as gradients, and per micro-batch."""
     own = [tensor for tensor in cost.persistent if tensor.tie is None]
     gradients = sum(tensor.size for tensor in own if tensor.kind == "gradient") * workload.trains

@@ -43,7 +43,7 @@ class Moment(NamedTuple):
     loads: tuple[StageLoad, ...]
 
 
-class Workload(NamedTuple):
+class PipelineWorkload(NamedTuple):
     """``"gpipe"`` stands for ``pipe(x)`` and a backward, and the other schedules for train_step."""
 
     schedule: str

@@ -17,7 +17,7 @@ from pipe_adapter.planning.costs import (
 from pipe_adapter.planning.cuts import best_balance, fewest_devices
 from pipe_adapter.planning.problem import Problem, StageSpan
 from pipe_adapter.planning.solver import partition
-from pipe_adapter.planning.workload import OPTIMIZERS, Workload, stage_devices
+from pipe_adapter.planning.workload import OPTIMIZERS, PipelineWorkload, stage_devices
 from pipe_adapter.schedules import SCHEDULES, StageTimes, simulate
 from tests.planning.test_solver import every_balance
 
@@ -63,7 +63,7 @@ def problems(draw, schedules=("1f1b", "gpipe")):
     costs = [[cost] for cost in costs]
     costs[-1].append(replace(layer(0, sizes[count], sizes[count], 1, 1), recomputable=False))
     schedule, chunks = rng.choice(schedules), rng.randint(1, 6)
-    problem = Problem(costs, Workload(schedule, chunks, OPTIMIZERS["adam"], False), batch=5)
+    problem = Problem(costs, PipelineWorkload(schedule, chunks, OPTIMIZERS["adam"], False), batch=5)
     stages = rng.randint(1, min(count // len(stage_devices(schedule, 1)), 4))
     free = problem.outcomes(best_balance(problem, [math.inf] * stages), [math.inf] * stages)
     most = max(outcome.memory.peak for outcome in free) * rng.uniform(0.5, 1)
@@ -130,7 +130,7 @@ def test_the_local_search_does_no_worse_than_even_stages(case):
 
 @given(st.sampled_from(SCHEDULES), st.integers(1, 5), st.integers(1, 12))
 def test_the_fullest_moments_hold_what_the_simulation_holds(schedule, count, chunks):
-    workload = Workload(schedule, chunks, OPTIMIZERS["sgd"], False)
+    workload = PipelineWorkload(schedule, chunks, OPTIMIZERS["sgd"], False)
     devices = stage_devices(schedule, count)
     peaks = simulate(workload.actions(count), devices, [StageTimes(1, 1)] * len(devices)).peak
     for device, moments in enumerate(workload.moments(count)):

@@ -1,7 +1,5 @@
 """Predicted memory against each simulated GPU's own peak, under every schedule."""
 
-from itertools import chain
-
 import pytest
 import torch
 from torch import nn

@@ -21,7 +21,7 @@ from pipe_adapter.planning.profiling.profiler import Profiler, StandInLoss
 from pipe_adapter.planning.profiling.segments import SegmentRecorder
 from pipe_adapter.planning.profiling.tracker import MemoryTracker
 from pipe_adapter.planning.units import size_of
-from pipe_adapter.planning.workload import Workload
+from pipe_adapter.planning.workload import PipelineWorkload
 from pipe_adapter.split.ties import tensor_slots
 
 
@@ -63,7 +63,7 @@ class BlockProfiler(Profiler):
         ]
         self._persistent = persistent_tensors(uses, 2 * len(named))
 
-    def on_first_stage(self, workload: Workload, loss: LayerCost) -> int:
+    def on_first_stage(self, workload: PipelineWorkload, loss: LayerCost) -> int:
         # A call brings the micro-batches' outputs back to the first device, and joins them there.
         outputs = 0 if workload.is_train_step else sum(taken.size for taken in loss.inputs)
         return sum(map(size_of, tree.tensors(self._whole))) + 2 * workload.chunks * outputs

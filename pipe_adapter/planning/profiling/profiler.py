@@ -17,7 +17,7 @@ from pipe_adapter.planning.profiling.observe import Origin, observe
 from pipe_adapter.planning.profiling.signature import signature
 from pipe_adapter.planning.profiling.standins import standing_in
 from pipe_adapter.planning.units import size_of
-from pipe_adapter.planning.workload import Workload
+from pipe_adapter.planning.workload import PipelineWorkload
 from pipe_adapter.split.devices import parse_devices, physical
 
 
@@ -63,7 +63,7 @@ class Profiler(ABC):
                 args, kwargs = tree.map_tensors(self._input, batch, fresh=True)
             return self._costs(args, kwargs)
 
-    def on_first_stage(self, workload: Workload, loss: LayerCost) -> int:
+    def on_first_stage(self, workload: PipelineWorkload, loss: LayerCost) -> int:
         """The bytes that the caller keeps on the first stage's device."""
         return sum(map(size_of, tree.tensors(self._whole[0])))
 
