@@ -37,7 +37,7 @@ class _Proof:
 class Layers:
     def __init__(self, flow: Flow) -> None:
         self.flow, self.program, self.parts = flow, flow.program, Parts(flow)
-        self._is_plain_sequential = _Proof(self._check_stock)
+        self._is_plain_sequential = _Proof(self._check_plain_sequential)
         self._gives_tensor = _Proof(self._check_layer)
         self._is_tensor = _Proof(self._check_value)
 

@@ -2,7 +2,7 @@
 
 torch's made a stage of each layer on the CPU, and ran a layer without parameters there. The native
 one joins neighbours on one device, and leaves such a layer with the data. That changes the order
-of random draws, and the device on which the output arrives.
+in which random numbers are drawn, and the device on which the output arrives.
 """
 
 import re
