@@ -87,13 +87,13 @@ class Record:
         tensors = _tensors_in((*args, *kwargs.values()))
         nodes = [self.node(tensor) for tensor in tensors]
         if any(node is not None and node.has_terms for node in nodes):
-            is_new = isinstance(result, Tensor) and self.node(result) is None
+            is_new = isinstance(result, Tensor) and result is not first
             if tracked and is_new and name in operators.FOR_SCALARS:
                 self.follow(result, self._step(result, name, function, args, kwargs))
         elif any(nodes) and all(map(_fits_labels, tensors, nodes)):
             results = enumerate(result) if isinstance(result, tuple) else [(None, result)]
             for item, tensor in results:
-                if isinstance(tensor, Tensor) and self.node(tensor) is None:
+                if isinstance(tensor, Tensor) and tensor is not first:
                     value = None if tensor.dim() else tensor
                     step = self._step(value, name, function, args, kwargs)
                     self.follow(tensor, operators.label_step(step, first, tensor, item))
