@@ -1,6 +1,8 @@
 """``train_step`` gives the loss and the gradients of the plain model on the whole batch."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,7 +15,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from pipe_adapter import Chunk, Pipe, PreChunked
-from tests.support import WORKER_EACH, Do, assert_same_gradients, needs_torch, pair
+from pipe_adapter._utils.checks import DeviceChecks
+from pipe_adapter.batch import microbatch
+from pipe_adapter.batch.weighing import BatchLoss, ReplicaGroup
+from pipe_adapter.compat import FairscalePipe, GPipe
+from tests.support import PATIENCE, WORKER_EACH, Do, assert_same_gradients, needs_torch, pair
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute")
 
@@ -173,7 +179,13 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+# torch 1.13 hides tensor[index] from a function mode, so there these warn.
+INDEXING = ("labels selected", "values selected", "selected by hand", "row by row")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[needs_torch(2, 0)] * (n in INDEXING)) for n in LOSSES]
+)
 def test_a_loss_is_weighed_by_what_it_does(name):
     check(*LOSSES[name])
 
@@ -398,3 +410,92 @@ def test_bad_options_add_no_gradient(options, error, advice):
     with pytest.raises(error, match=advice):
         pipe.train_step(inputs(), **{"target": LABELS, "loss_fn": tokens, **options})
     assert all(parameter.grad is None for parameter in pipe.parameters())
+
+
+@pytest.mark.parametrize("dialect", [FairscalePipe, GPipe])
+def test_the_dialects_train_step(dialect):
+    model = layers()
+    plain, x = copy.deepcopy(model), inputs()
+    pipe = dialect(model, [2, 1], devices=WORKER_EACH, chunks=4)
+    pipe.train_step(PreChunked(x.split([4, 3])), target=LABELS, loss_fn=Shifted(), loss_scale=2)
+    (Shifted()(plain(x), LABELS) * 2).backward()
+    assert_close(pipe.clip_grad_norm_(0.1, 1), nn.utils.clip_grad_norm_(plain.parameters(), 0.1, 1))
+    assert_same_gradients(pipe, plain)
+
+
+def test_a_layers_keyword_that_train_step_shadows():
+    class Scaling(nn.Module):
+        def forward(self, x, loss_scale=1.0):
+            return x * loss_scale
+
+    pipe = Pipe(nn.Sequential(*layers(), Scaling()), [2, 2], devices=WORKER_EACH)
+    with pytest.raises(TypeError, match=r"loss_scale .* layer '3'.*\n.*Rename"):
+        pipe.train_step(inputs(), target=LABELS, loss_fn=tokens, loss_scale=2)
+
+
+def test_a_side_loss_goes_along_with_the_output():
+    first = Do(lambda x: (x, x.square().mean()))
+    second = Do(lambda both: (both[0].tanh(), both[1] + both[0].abs().mean()))
+
+    def loss_fn(output, labels):
+        return tokens(output[0], labels) + 0.01 * output[1]
+
+    pipe, plain = pair(
+        nn.Sequential(*layers(), first, second), [4, 1], devices=WORKER_EACH, chunks=4
+    )
+    x = inputs()
+    pipe.train_step(x, target=LABELS, loss_fn=loss_fn)
+    loss_fn(plain(x), LABELS).backward()
+    assert_same_gradients(pipe, plain)
+
+
+def test_labels_that_the_layers_hand_on():
+    linear = nn.Linear(4, 4).double()
+    model = nn.Sequential(Do(lambda x, labels: (linear(x), labels)), nn.Identity())
+    pipe, x = Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4), inputs()
+    loss = pipe.train_step(x, LABELS, loss_fn=lambda output, _: tokens(*output))
+    assert_close(loss, tokens(linear(x), LABELS))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_combining_the_losses_of_a_plain_call(grad):
+    model, x = layers(), inputs()
+    batch = microbatch.split(((x,), {"labels": LABELS}, None), 4, 0)
+    loss, outputs = BatchLoss(batch, DeviceChecks()), []
+
+    def forward(x, labels):
+        logits = model(x)
+        return {"loss": tokens(logits, labels) + Shifted()(logits, labels) / 2, "logits": logits}
+
+    with torch.set_grad_enabled(grad):
+        for index, (args, kwargs, _) in enumerate(batch.pieces):
+            with loss.watching(index, (args, kwargs)):
+                outputs.append(forward(*args, **kwargs))
+        joined = batch.join(outputs, scalars=loss.combine)
+    assert_close(joined, forward(x, LABELS))
+    assert joined["loss"].requires_grad == grad
+
+
+@pytest.mark.parametrize("name", ["function", "two heads", "clamped count", "sum and mean"])
+def test_replicas_average_to_the_gradient_of_all_their_batches(name):
+    loss_fn, target = LOSSES[name]
+    x, barrier, messages = inputs().requires_grad_(), threading.Barrier(2), []
+    halves = microbatch.split(((PreChunked(x.split([3, 4])),), {}, target), 2, 0).pieces
+
+    def all_reduce(message):
+        messages.append(message.clone())
+        barrier.wait(PATIENCE)
+        message.copy_(sum(messages))
+
+    def replica(half):
+        batch = microbatch.split(half, 2, 0)
+        group = ReplicaGroup(2, x.device, all_reduce)
+        loss = BatchLoss(batch, DeviceChecks(), loss_fn, replicas=group)
+        roots = [loss.root(i, args[0], part) for i, (args, _, part) in enumerate(batch.pieces)]
+        assert_close(loss.total(x.device), loss_fn(half[0][0], half[2]))
+        return sum(root * gradient for root, gradient in roots)
+
+    with ThreadPoolExecutor(2) as pool:
+        average = sum(pool.map(replica, halves)) / 2
+    assert len(messages) == 2
+    assert_close(*(torch.autograd.grad(loss, x) for loss in (average, loss_fn(x, target))))
