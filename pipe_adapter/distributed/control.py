@@ -39,7 +39,7 @@ def isend(value: Any, rank: int, group: Any, tag: int) -> list[Any]:
     return [dist.isend(_as_tensor(part), rank, group, tag) for part in _encode(value) if part]
 
 
-class Receive:
+class PendingValue:
     """A value on its way. Made early, it lets the sender write without a round trip."""
 
     def __init__(self, rank: int, group: Any, tag: int) -> None:

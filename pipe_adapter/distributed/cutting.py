@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from pipe_adapter.blocks.assignment import Placement, default_balance, parse_block_balance
 from pipe_adapter.blocks.finding import Blocks, parse_blocks
+from pipe_adapter.blocks.replay import ReplayedModel
 from pipe_adapter.distributed.replicas import Sharded
 from pipe_adapter.split.balance import cut, parse_balance
-from pipe_adapter.split.layers import splittable_layers
+from pipe_adapter.split.layers import Pipeline, splittable_layers
 from pipe_adapter.split.ties import Slot, tensor_slots
 from pipe_adapter.stage.skip import skip_routes
 from pipe_adapter.stage.stage import Stage
@@ -24,7 +25,9 @@ class StagedModel:
     stages: list[nn.Module]
     tensors: list[tuple[Tensor, list[Slot]]]
     """Each parameter and buffer, with a slot for each of its names and each stage that needs it."""
-    replayed: Any = None
+    skip_keys: list[Any]
+    """The keys of the skip connections, in an order that all ranks have."""
+    replayed: ReplayedModel | None = None
     """For a model that is not run as an ``nn.Sequential``, what replays its own forward."""
 
 
@@ -34,6 +37,8 @@ def counted_names(module: Any, blocks: Blocks | None, *, layered: bool) -> list[
         return [name for name, _ in splittable_layers(module)]
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, but it is a {type(module).__name__}.")
+    if isinstance(module, Pipeline):
+        raise TypeError("module is a pipe already. Pass the model that it was made from.")
     return parse_blocks(module, blocks)
 
 
@@ -51,17 +56,15 @@ def cut_model(
     if layered:
         balance = parse_balance(balance, len(names))
         stages: list[nn.Module] = [Stage.of(s) for s in cut(splittable_layers(module), balance)]
-        skip_routes(stages)
-        return StagedModel(module, balance, names, stages, tensor_slots(stages))
-    from pipe_adapter.blocks.replay import ReplayedModel
-
+        skip_keys = [key for key, _, _ in skip_routes(stages)]
+        return StagedModel(module, balance, names, stages, tensor_slots(stages), skip_keys)
     balance = parse_block_balance(balance, names)
     replayed = ReplayedModel(module, names, balance, placement)
     tensors = [
         (tensor, [slot._replace(stage=s) for slot in slots for s in replayed.holders[slot.path]])
         for tensor, slots in tensor_slots([module])
     ]
-    return StagedModel(module, balance, names, list(replayed.stages), tensors, replayed)
+    return StagedModel(module, balance, names, list(replayed.stages), tensors, [], replayed)
 
 
 def check_distributable(staged: StagedModel, *, sharded: bool) -> None:

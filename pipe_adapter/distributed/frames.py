@@ -1,7 +1,7 @@
-"""Fit parcels of any size into the tensors of fixed size that torch's stages exchange.
+"""Fit messages of any size into the tensors of fixed size that torch's stages exchange.
 
-A *frame* is such a tensor. A parcel that is too large for its frame goes beside it, and the next
-call's frames are larger. So no forward is ever run just to learn a shape.
+A *frame* is such a tensor, and carries a message's payload. A payload that is too large for it goes
+over gloo, and the next call's frames are larger. So no forward is ever run just to learn a shape.
 """
 
 from collections import deque
@@ -12,78 +12,90 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipe_adapter.distributed.parcel import PREFIX, Parcel, read_bytes, write_bytes
-from pipe_adapter.distributed.team import Team
+from pipe_adapter.distributed import control
+from pipe_adapter.distributed.communicator import Communicator
+from pipe_adapter.distributed.message import Header, Message
 
 FRAME_DTYPE = torch.float32  # torch sends a gradient back only for floats.
 
-_SPARE_BYTES = 256  # A header's length varies a little.
+_SMALLEST_BYTES = 64
 _REMEMBERED_CALLS = 16
+
+Received = tuple[Header, Tensor]
 
 
 class FrameSizes:
     """The bytes in a frame at each cut. Cut ``i`` follows stage ``i``."""
 
     def __init__(self, cuts: int) -> None:
-        self.current = (_SPARE_BYTES,) * cuts
+        self.current = (_SMALLEST_BYTES,) * cuts
         self._needed: deque[list[int]] = deque(maxlen=_REMEMBERED_CALLS)
 
     def adapt(self, reports: Iterable[Mapping[int, int]]) -> None:
-        """Grow to the largest parcel that any rank sent; shrink once half is long unused."""
+        """Grow to the largest payload that any rank sent; shrink once half is long unused."""
         reports = list(reports)
         cuts = range(len(self.current))
         self._needed.append([max(report.get(cut, 0) for report in reports) for cut in cuts])
         recent = map(max, zip(*self._needed, strict=True))
         self.current = tuple(
-            size if size // 2 - _SPARE_BYTES <= needed <= size else needed + _SPARE_BYTES
+            size if size // 2 <= needed <= size else max(needed, _SMALLEST_BYTES)
             for size, needed in zip(self.current, recent, strict=True)
         )
 
 
 class Frames:
-    """One call's traffic. An empty frame says that its sender has nothing to pass on."""
+    """One call's messages between stages. None says that the sender has failed."""
 
-    def __init__(self, team: Team, sizes: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, comm: Communicator, sizes: Sequence[int], microbatches: int, *, training: bool
+    ) -> None:
         self.largest: dict[int, int] = {}
-        """The size of the largest parcel that this rank sent over each cut."""
-        self._team = team
+        """The size of the largest payload that this rank sent over each cut."""
+        self._comm = comm
         self._sizes = sizes
-        self._device = device
-        self._sending: list[Any] = []
+        self._microbatches = microbatches
+        self._within_rank: dict[int, Received | None] = {}
+        self._expected = {
+            (tag := self._tag(sender, stage, microbatch)): control.PendingValue(
+                comm.rank_of(sender), comm.pp_control, tag
+            )
+            for stage in comm.layout.stages_of(comm.rank)
+            for sender in ((stage - 1, stage + 1) if training else (stage - 1,))
+            if 0 <= sender < comm.layout.stages and comm.rank_of(sender) != comm.rank
+            for microbatch in range(microbatches)
+        }
 
-    def wrap(self, parcel: Parcel | None, sender: int, receiver: int, microbatch: int) -> Tensor:
-        cut, size = min(sender, receiver), 0 if parcel is None else parcel.size
-        self.largest[cut] = max(size, self.largest.get(cut, 0))
-        frame = torch.empty(self._sizes[cut], dtype=torch.uint8, device=self._device)
-        if parcel is not None and size <= len(frame):
-            return parcel.write(frame).view(FRAME_DTYPE)
-        write_bytes(frame, PREFIX.pack(size, 0))
-        if parcel is not None:
-            # On gloo, since NCCL may deadlock if a send is not in the schedule's order.
-            data = parcel.write(torch.empty(size, dtype=torch.uint8, device="cpu"))
-            tag = self._tag(sender, receiver, microbatch)
-            self._sending.append(dist.isend(data, self._rank(receiver), self._group, tag))
+    def send(self, message: Message | None, sender: int, receiver: int, microbatch: int) -> Tensor:
+        """Send the header, and return the frame for torch to send."""
+        comm, cut, tag = self._comm, min(sender, receiver), self._tag(sender, receiver, microbatch)
+        if (rank := comm.rank_of(receiver)) == comm.rank:
+            self._within_rank[tag] = message and (message.header, message.payload())
+        elif microbatch < self._microbatches:
+            comm.pending += control.isend(message and message.header, rank, comm.pp_control, tag)
+            if message is not None:
+                size = message.header.payload_size
+                self.largest[cut] = max(size, self.largest.get(cut, 0))
+                if size <= self._sizes[cut]:
+                    return message.payload(self._sizes[cut]).view(FRAME_DTYPE)
+                # On gloo, since NCCL may deadlock if a send is not in the schedule's order.
+                comm.pending.append(dist.isend(message.payload().cpu(), rank, comm.pp_control, tag))
+        frame = torch.empty(self._sizes[cut], dtype=torch.uint8, device=comm.device)
         return frame.view(FRAME_DTYPE)
 
-    def unwrap(self, frame: Tensor, sender: int, receiver: int, microbatch: int) -> Tensor | None:
-        data = frame.detach().view(torch.uint8)
-        size, _ = PREFIX.unpack(read_bytes(data, 0, PREFIX.size))
-        if size > len(data):
-            data = torch.empty(size, dtype=torch.uint8, device="cpu")
-            tag = self._tag(sender, receiver, microbatch)
-            dist.recv(data, self._rank(sender), self._group, tag)
-        return data if size else None
-
-    def finish(self) -> None:
-        while self._sending:
-            self._sending.pop().wait()
-
-    @property
-    def _group(self) -> Any:
-        return self._team.row_control
-
-    def _rank(self, stage: int) -> int:
-        return self._team.rank_of(stage)
+    def receive(
+        self, frame: Tensor, sender: int, receiver: int, microbatch: int
+    ) -> Received | None:
+        comm, tag = self._comm, self._tag(sender, receiver, microbatch)
+        if tag in self._within_rank:
+            return self._within_rank.pop(tag)
+        header: Any = self._expected.pop(tag).wait()
+        if header is None:
+            return None
+        payload = frame.detach().view(torch.uint8)
+        if header.payload_size > len(payload):
+            payload = torch.empty(header.payload_size, dtype=torch.uint8, device="cpu")
+            dist.recv(payload, comm.rank_of(sender), comm.pp_control, tag)
+        return header, payload.to(comm.device)
 
     def _tag(self, sender: int, receiver: int, microbatch: int) -> int:
-        return 2 * (microbatch * self._team.layout.stages + sender) + (receiver < sender)
+        return 2 * (microbatch * self._comm.layout.stages + sender) + (receiver < sender)

@@ -22,7 +22,7 @@ from pipe_adapter.blocks.replay.model import ModelCall
 from pipe_adapter.blocks.replay.operators import intercept
 from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.message import Message
-from pipe_adapter.distributed.share import Share
+from pipe_adapter.distributed.part import ModelPart
 
 T = TypeVar("T")
 
@@ -31,8 +31,8 @@ class _GivenCache(int):
     """Stands for a cache in an output, by its position: each rank puts in its own."""
 
 
-def generate(share: Share, *args: Any, **kwargs: Any) -> Any:
-    team, model = share.team, share.model
+def generate(part: ModelPart, *args: Any, **kwargs: Any) -> Any:
+    comm, model = part.comm, part.model
 
     def check() -> None:
         if not hasattr(model, "generate"):
@@ -40,19 +40,19 @@ def generate(share: Share, *args: Any, **kwargs: Any) -> Any:
                 "pipe.generate runs the model's own generate, and this model has none.\n"
                 "Call pipe(...) in a loop of your own."
             )
-        share.check_loaded()
+        part.check_loaded()
 
-    team.gather("generate", check, everywhere=share.sharded)
-    args, kwargs = tree.map_tensors(lambda t: t.to(team.device), (args, kwargs), objects=False)
-    with torch.no_grad(), share.replicas.whole_parameters():
-        return _RankGeneration(share).run(partial(model.generate, *args, **kwargs))
+    comm.gather("generate", check, everywhere=part.sharded)
+    args, kwargs = tree.map_tensors(lambda t: t.to(comm.device), (args, kwargs), objects=False)
+    with torch.no_grad(), part.replicas.whole_parameters():
+        return _RankGeneration(part).run(partial(model.generate, *args, **kwargs))
 
 
 class _RankGeneration:
-    def __init__(self, share: Share) -> None:
-        self._team = share.team
-        self._replayed = share.replayed
-        self._own = list(share.stages)
+    def __init__(self, part: ModelPart) -> None:
+        self._comm = part.comm
+        self._replayed = part.replayed
+        self._own = list(part.stages)
         self._in_forward = False
         self._all_raised = False
 
@@ -76,7 +76,7 @@ class _RankGeneration:
 
     def _exchange(self, work: Callable[[], T]) -> list[T]:
         try:
-            return list(self._team.gather("generate", work, everywhere=False).values())
+            return list(self._comm.gather("generate", work, everywhere=False).values())
         except Exception:
             self._all_raised = True
             raise
@@ -104,39 +104,39 @@ class _RankGeneration:
             self._in_forward = False
 
     def _through_stages(self, call: ModelCall) -> Any:
-        team, last = self._team, len(self._replayed.stages) - 1
+        comm, last = self._comm, len(self._replayed.stages) - 1
         self._require_same(lambda: (call.name, fingerprint(call.given)))
         self._replayed.agree(self._own, call, self._exchange)
         given = (*call.args, *(call.kwargs[name] for name in sorted(call.kwargs)))
-        caches = SplitCaches(list(filter(huggingface.is_cache, given)), team.device)
+        caches = SplitCaches(list(filter(huggingface.is_cache, given)), comm.device)
         start = caches.outline()
         handed: Any = None, start  # None in the place of this pair says that a stage has failed.
         failure = None
         for stage in self._own:
             if stage and stage - 1 not in self._own:
-                with team.communicating():
-                    handed = team.recv(team.rank_of(stage - 1))
+                with comm.communicating():
+                    handed = comm.recv(comm.rank_of(stage - 1))
             is_sent = stage == last or stage + 1 not in self._own
             try:
                 if handed is not None:
                     if stage != self._own[0]:
                         caches.follow(start)
                     handed = self._run_stage(stage, call, caches, *handed)
-                    handed = Message(handed, team.device) if is_sent else handed
+                    handed = Message(handed, comm.device) if is_sent else handed
             except Exception as error:
-                add_note(error, f"Raised in stage {stage} on {team.device}, during generate.")
+                add_note(error, f"Raised in stage {stage} on {comm.device}, during generate.")
                 handed, failure = None, error
             if is_sent and stage < last:
-                with team.communicating():
-                    team.send(handed, team.rank_of(stage + 1))
-        with team.communicating():
-            handed = team.broadcast(handed, team.rank_of(last))
+                with comm.communicating():
+                    comm.send(handed, comm.rank_of(stage + 1))
+        with comm.communicating():
+            handed = comm.broadcast(handed, comm.rank_of(last))
         if handed is None:
             self._exchange(partial(_raise, failure))
         (output, random_state), outline = handed
         caches.follow(outline)
-        if accelerator.has_generator(team.device):  # All ranks must sample alike.
-            accelerator.set_rng_state(random_state, team.device)
+        if accelerator.has_generator(comm.device):  # All ranks must sample alike.
+            accelerator.set_rng_state(random_state, comm.device)
         else:
             torch.set_rng_state(random_state)
         return tree.map_leaves(
@@ -159,7 +159,7 @@ class _RankGeneration:
         catch_up()
         if stage == len(self._replayed.stages) - 1:
             output = tree.map_leaves(partial(_without_cache, caches), result, objects=False)
-            result = output, _random_state(self._team.device)
+            result = output, _random_state(self._comm.device)
         return result, caches.outline()
 
 

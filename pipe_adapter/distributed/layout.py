@@ -63,14 +63,14 @@ class Layout:
         """The number of ranks in a replica."""
         return max(self.positions) + 1
 
-    def rows(self) -> list[list[int]]:
+    def pipelines(self) -> list[list[int]]:
         """The ranks of each replica."""
         width = self.width
         return [list(range(r * width, (r + 1) * width)) for r in range(self.replicas)]
 
-    def columns(self) -> list[list[int]]:
+    def data_parallel_sets(self) -> list[list[int]]:
         """The ranks that hold the same layers, for each position."""
-        return [list(column) for column in zip(*self.rows(), strict=True)]
+        return [list(ranks) for ranks in zip(*self.pipelines(), strict=True)]
 
     def stages_of(self, rank: int) -> list[int]:
         own = rank % self.width

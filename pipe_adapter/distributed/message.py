@@ -97,15 +97,19 @@ class Message:
         return data
 
 
-def unpack(
-    header: Header,
-    payload: Tensor,
-    take: Callable[[Tensor, TensorSpec], Tensor] = lambda view, _: view.clone(),
-) -> Any:
-    """The value that was sent. ``take`` turns each view of the bytes into a tensor of its own."""
+Take = Callable[[Tensor, TensorSpec], Tensor]
+"""Turns a view of the bytes that arrived into a tensor of its own."""
+
+
+def copied(view: Tensor, spec: TensorSpec) -> Tensor:
+    return view.clone()
+
+
+def unpack(header: Header, payload: Tensor, take: Take = copied) -> Any:
+    """The value that was sent."""
     data = {False: payload, True: _cpu_data(header)}
     tensors = [take(spec.view(data[spec.in_header]), spec) for spec in header.specs]
-    return _Unpickler(header.pickled, tensors).load()
+    return _TensorlessUnpickler(header.pickled, tensors).load()
 
 
 def _cpu_data(header: Header) -> Tensor:
@@ -114,7 +118,7 @@ def _cpu_data(header: Header) -> Tensor:
 
 def _pickle(value: Any) -> tuple[bytes, list[Tensor]]:
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _TensorlessPickler(file)
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -126,7 +130,7 @@ def _pickle(value: Any) -> tuple[bytes, list[Tensor]]:
     return file.getvalue(), [_sendable(tensor) for _, tensor in pickler.found.values()]
 
 
-class _Pickler(pickle.Pickler):
+class _TensorlessPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.found: dict[int, tuple[int, Tensor]] = {}
@@ -137,7 +141,7 @@ class _Pickler(pickle.Pickler):
         return self.found.setdefault(id(value), (len(self.found), value))[0]
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorlessUnpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, tensors: list[Tensor]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors

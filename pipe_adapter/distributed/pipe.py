@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch import microbatch, tree
-from pipe_adapter.batch.loss import LossFn, LossWeight, shares_and_weight
+from pipe_adapter.batch.loss import LossFn, LossScale, LossWeight
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.finding import Blocks
 from pipe_adapter.blocks.huggingface.empty import complete_empty_model
-from pipe_adapter.distributed import agreement, clipping, cutting, world
-from pipe_adapter.distributed.calls import Calls
+from pipe_adapter.distributed import agreement, batches, cutting, generation, loading, norms, world
+from pipe_adapter.distributed.communicator import Communicator
+from pipe_adapter.distributed.engine import DistributedEngine
 from pipe_adapter.distributed.layout import Layout, check_devices, identity, stages_per_rank
-from pipe_adapter.distributed.loading import own_entries
+from pipe_adapter.distributed.no_backward import refusing_backward
+from pipe_adapter.distributed.part import ModelPart
 from pipe_adapter.distributed.replicas import Replicated
-from pipe_adapter.distributed.request import Request
-from pipe_adapter.distributed.share import Share
-from pipe_adapter.distributed.team import Team
+from pipe_adapter.distributed.request import LossOptions, Request
 from pipe_adapter.keys.layouts import LayerKey, Outline
-from pipe_adapter.keys.renaming import moved, some
 from pipe_adapter.split import options
 from pipe_adapter.split.balance import Balance, as_list, parse_balance
 from pipe_adapter.split.devices import Devices
 from pipe_adapter.split.layers import is_plain_sequential
+from pipe_adapter.stage.randomness import draw_seed
 from pipe_adapter.stage.thread_state import ThreadState
 
 # Programs from before the pipe had these attributes may have layers of the same names.
@@ -55,6 +55,7 @@ class DistributedPipe(nn.Module):
         batch_dim: The dimension on which inputs are split and outputs are joined.
         schedule: ``"gpipe"`` or ``"1f1b"`` for one stage a rank; ``"interleaved"`` or
             ``"zero_bubble"`` for one or more, dealt out in turn; ``"zero_bubble_v"`` for two.
+        rng: With ``"layer"``, random numbers do not depend on how the model is split.
         data_parallel: The number of replicas of the whole pipeline.
         shard: Shard each stage over its replicas with FSDP2, instead of copying it with DDP.
     """
@@ -71,11 +72,12 @@ class DistributedPipe(nn.Module):
         checkpoint: options.Checkpoint = "except_last",
         batch_dim: int = 0,
         schedule: str = "1f1b",
+        rng: str = "stage",
         data_parallel: int = 1,
         shard: bool = False,
     ) -> None:
         super().__init__()
-        everyone = Team(world.join(names_devices=devices is not None))
+        everyone = Communicator(world.join(names_devices=devices is not None))
         layered = is_plain_sequential(module) and blocks is None and placement is None
         named: list[Any] | None = None
 
@@ -86,9 +88,9 @@ class DistributedPipe(nn.Module):
             complete_empty_model(module)
             self.balance = [] if balance is None else parse_balance(balance)
             self.chunks = options.parse_count(chunks, "chunks")
-            self.checkpoint = options.parse_checkpoint(checkpoint, self._names)
+            self.checkpoint = _parse_checkpoint(checkpoint, self._names, layered=layered)
             self.batch_dim = options.parse_batch_dim(batch_dim)
-            self.schedule = schedule
+            self.schedule, self.rng = schedule, options.parse_rng(rng)
             self.data_parallel = options.parse_count(data_parallel, "data_parallel")
             read = {name: repr(value) for name, value in self._settings().items()}
             return read | {
@@ -108,32 +110,30 @@ class DistributedPipe(nn.Module):
         )
         self.balance = staged.balance
         layout = Layout.fit(self.balance, schedule, self.data_parallel, ranks)
-        if schedule == "zero_bubble_v":
-            raise ValueError("DistributedPipe does not run zero_bubble_v. Use zero_bubble.")
         cutting.check_distributable(staged, sharded=bool(shard) and layout.replicas > 1)
         options.warn_if_time_is_split(module, self.chunks, self.batch_dim)
         with everyone.communicating():
-            team = Team(everyone.world, layout)
+            comm = Communicator(everyone.world, layout)
 
         def find_device() -> tuple[torch.device, str | None]:
-            device = layout.device_of(team.rank, named)
+            device = layout.device_of(comm.rank, named)
             return device, identity(device)
 
-        check_devices(found := team.gather("DistributedPipe()", find_device))
-        self.replica = team.replica
-        self.device = found[team.rank][0]
-        self.devices = [found[team.rank_of(stage)][0] for stage in range(layout.stages)]
-        self.partitions = tuple(staged.stages[index] for index in layout.stages_of(team.rank))
+        check_devices(found := comm.gather("DistributedPipe()", find_device))
+        self.replica = comm.replica
+        self.device = found[comm.rank][0]
+        self.devices = [found[comm.rank_of(stage)][0] for stage in range(layout.stages)]
+        self.partitions = tuple(staged.stages[index] for index in layout.stages_of(comm.rank))
         keys = [LayerKey(name, name) for name in self._names]
         self._outline = Outline(module, keys) if layered else None
         # In a list, so that it is not registered: it is in no state dict and has no name.
         self._placeholder = [nn.Parameter(torch.empty(0, device=self.device))]
         self._check_names_are_free(module)
-        self._share = Share(staged, team, self.device, shard=bool(shard))
-        self._calls = Calls(self._share)
+        self._part = ModelPart(staged, comm, self.device, shard=bool(shard))
+        self._engine = DistributedEngine(self._part)
         self.training = module.training
-        torch_compat.child_slots(self).update(torch_compat.child_slots(self._share.layers))
-        _share_own_tensors(self._share.layers, self)
+        torch_compat.child_slots(self).update(torch_compat.child_slots(self._part.module))
+        _share_own_tensors(self._part.module, self)
 
     def _check_names_are_free(self, module: nn.Module) -> None:
         for name in torch_compat.child_slots(module):
@@ -151,46 +151,46 @@ class DistributedPipe(nn.Module):
             request.state = dataclasses.replace(request.state, grad=False)
             return request
 
-        with torch.no_grad():
-            self._rehearse(inputs, kwargs)
-        output = torch_compat.never_compiled(self._calls.evaluate)(prepare)
-        return tree.map_tensors(_refusing_backward, output) if torch.is_grad_enabled() else output
+        output = torch_compat.never_compiled(self._engine.evaluate)(prepare)
+        return tree.map_tensors(refusing_backward, output) if torch.is_grad_enabled() else output
 
     def train_step(
         self,
         *inputs: Any,
-        target: Any,
-        loss_fn: LossFn,
+        target: Any = None,
+        loss_fn: LossFn | None = None,
         loss_weight: LossWeight | None = None,
+        loss_reduction: str | None = None,
+        loss_scale: LossScale = 1.0,
         **kwargs: Any,
     ) -> Tensor:
         """Add the plain model's gradients to ``.grad``, as :meth:`Pipe.train_step` does.
 
         Returns this replica's loss. The gradients are those of all replicas' batches together.
+        Only a replica's first rank needs the inputs, the keywords and the target.
         """
+        is_scaler = isinstance(loss_scale, torch.amp.GradScaler) and loss_scale.is_enabled()
 
         def prepare() -> Request:
             options.check_can_train(self)
+            model = self if self._part.model is None else self._part.model
+            options.check_not_shadowed(model, loss_reduction, loss_scale)
+            if is_scaler:  # It sets itself up in its first use, which only the last rank has.
+                loss_scale.scale(torch.ones((), device=self._part.comm.device))
+            loss = LossOptions(loss_fn, loss_weight, loss_reduction, loss_scale)
             request = self._request(inputs, kwargs, target)
-            targets = [piece for _, _, piece in request.batch.pieces]
-            _, weight = shares_and_weight(loss_fn, loss_weight, targets, request.batch.rows)
-            return dataclasses.replace(
-                request,
-                checkpoint=self._checkpoint(),
-                loss_fn=loss_fn,
-                loss_weight=loss_weight,
-                weight=weight,
-            )
+            return dataclasses.replace(request, checkpoint=self._checkpoint(), loss=loss)
 
-        self._rehearse(inputs, kwargs)
-        loss = torch_compat.never_compiled(self._calls.train)(prepare)
-        self._share.stale.steps += 1
+        loss = torch_compat.never_compiled(self._engine.train)(prepare)
+        self._part.stale.steps += 1
+        if is_scaler:
+            norms.spread_overflow(self._part, self._placeholder[0])
         return loss
 
     def generate(self, *inputs: Any, **kwargs: Any) -> Any:
         """The model's own ``generate``. Every rank of the replica calls it, and gets the result."""
-        generate = import_module("pipe_adapter.distributed.generation").generate
-        return generate(self._share, *inputs, **kwargs)
+        inputs, kwargs = batches.share_arguments(self._part.comm, "generate", (inputs, kwargs))
+        return generation.generate(self._part, *inputs, **kwargs)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that ``from_pretrained`` loads, or a LoRA adapter. All ranks call it."""
@@ -198,40 +198,44 @@ class DistributedPipe(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradients, and return that norm."""
-        return clipping.clip_grad_norm_(self._share, max_norm, norm_type)
+        return norms.clip_grad_norm_(self._part, max_norm, norm_type)
 
     def register_comm_hook(self, state: Any, hook: Callable[..., Any]) -> None:
         """As on DDP. While the hook runs, the default process group is this stage's replicas."""
-        if not isinstance(self._share.replicas, Replicated):
+        if not isinstance(self._part.replicas, Replicated):
             raise RuntimeError(
                 "A communication hook changes how DDP averages gradients, but this pipe has no DDP."
                 "\nBuild it with data_parallel=2 or more, and shard=False."
             )
-        self._share.replicas.register_comm_hook(state, hook)
-
-    def _rehearse(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._share.replayed:
-            first = microbatch.split((inputs, kwargs), self.chunks, self.batch_dim).pieces[0]
-            with self._share.replicas.whole_parameters():
-                self._share.rehearse(*first)
+        self._part.replicas.register_comm_hook(state, hook)
 
     def _request(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Request:
-        if torch_compat.child_slots(self) != torch_compat.child_slots(self._share.layers):
+        if torch_compat.child_slots(self) != torch_compat.child_slots(self._part.module):
             raise RuntimeError(
                 "A layer of the pipe was added or replaced after it was built.\n"
                 "Change the model first, then build the pipe."
             )
-        chunks = options.parse_count(self.chunks, "chunks")
-        batch = microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
-        if self._share.replayed:
-            batch.pieces = [((None,), {"args": a, "kwargs": k}, t) for a, k, t in batch.pieces]
+        comm = self._part.comm
+        if (
+            Layout.fit(self.balance, self.schedule, comm.layout.replicas, comm.world.size)
+            != comm.layout
+        ):
+            raise ValueError(
+                f"schedule={self.schedule!r} puts the stages on other ranks than they are on.\n"
+                "Build the pipe again with that schedule."
+            )
+        chunks, batch = options.parse_count(self.chunks, "chunks"), None
+        if comm.position == 0 or any(v is not None for v in (*inputs, *kwargs.values(), target)):
+            batch = microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
+        seed = draw_seed() if options.parse_rng(self.rng) == "layer" else None
         state = ThreadState.capture([self.device])
-        return Request(batch, chunks, self.batch_dim, self.schedule, state)
+        return Request(batch, chunks, self.batch_dim, self.schedule, state, seed)
 
     def _checkpoint(self) -> Any:
         checkpoint = self.checkpoint if self.training else "never"
         if checkpoint in options.CHECKPOINT_MODES:
             return checkpoint
+        _parse_checkpoint(checkpoint, self._names, layered=not self._part.replayed)
         layers = [LayerKey(name, name) for name in self._names]
         return options.positions_to_recompute(checkpoint, layers, self.balance)
 
@@ -239,19 +243,19 @@ class DistributedPipe(nn.Module):
         return [LayerKey(name, name) for name in torch_compat.child_slots(self)]
 
     def _settings(self) -> dict[str, Any]:
-        names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "data_parallel")
+        names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "rng", "data_parallel")
         return {name: getattr(self, name) for name in names}
 
     # As a module.
 
     def extra_repr(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
-        return f"{settings}\n{self._share.team.describe(self._share.team.rank)} on {self.device}"
+        return f"{settings}\n{self._part.comm.describe(self._part.comm.rank)} on {self.device}"
 
     def train(self, mode: bool = True) -> "DistributedPipe":
         super().train(mode)
-        if self._share.model is not None:
-            self._share.model.train(mode)
+        if self._part.model is not None:
+            self._part.model.train(mode)
         return self
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
@@ -269,21 +273,7 @@ class DistributedPipe(nn.Module):
 
         Call it on every rank. Values are copied whatever ``assign`` is, so that ties hold.
         """
-        share = self._share
-
-        def load() -> Any:
-            outline = self._outline
-            plain = outline.adopt(state_dict) if outline else state_dict
-            result = nn.Module.load_state_dict(self, own_entries(plain, share), strict)
-            strays = [key for key in plain if outline and moved(key, outline.to_own) is None]
-            if strays and strict:
-                raise RuntimeError(f"Unexpected key(s) in state_dict: {some(strays)}.")
-            share.unloaded.intersection_update(result.missing_keys)
-            return result.missing_keys, [*result.unexpected_keys, *strays], type(result)
-
-        found = share.team.gather("load_state_dict", load, everywhere=False)
-        missing, unexpected, kinds = zip(*found.values(), strict=True)
-        return kinds[0](_merged(missing), _merged(unexpected))
+        return loading.load_state_dict(self, self._part, self._outline, state_dict, strict)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
@@ -292,31 +282,16 @@ class DistributedPipe(nn.Module):
         )
 
 
+def _parse_checkpoint(checkpoint: Any, names: list[str], *, layered: bool) -> str | list[str]:
+    if not layered and checkpoint not in options.CHECKPOINT_MODES:
+        raise ValueError(
+            f"checkpoint must be 'always', 'except_last' or 'never', but it is {checkpoint!r}.\n"
+            "A list can name only the layers of an nn.Sequential."
+        )
+    return options.parse_checkpoint(checkpoint, names)
+
+
 def _share_own_tensors(source: nn.Module, target: nn.Module) -> None:
     """Make what is registered on ``source`` itself show on ``target``, now and later."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(target)[table] = vars(source)[table]
-
-
-def _merged(lists: Iterable[list[str]]) -> list[str]:
-    return list(dict.fromkeys(key for keys in lists for key in keys))
-
-
-def _refusing_backward(tensor: Tensor) -> Tensor:
-    """Without this, a loss made of ``tensor`` and other terms would silently train only those."""
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return tensor
-    return _NoBackward.apply(tensor.detach().requires_grad_())
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise RuntimeError(
-            "On a DistributedPipe, pipe(x) only evaluates, so its output has no backward.\n"
-            "Train with pipe.train_step(x, target=y, loss_fn=loss_fn)."
-        )

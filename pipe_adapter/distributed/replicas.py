@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipe_adapter._utils.torch_compat import has_gradient_hooks
-from pipe_adapter.distributed import control
-from pipe_adapter.distributed.team import Team
+from pipe_adapter.distributed.communicator import Communicator
+from pipe_adapter.distributed.sparse import average_sparse, with_sparse_gradients
 
 Gradients = dict[Tensor, Tensor]
 
@@ -38,10 +38,10 @@ class Single:
 
 
 class Replicated(Single):
-    def __init__(self, layers: nn.Module, team: Team) -> None:
+    def __init__(self, layers: nn.Module, comm: Communicator) -> None:
         self._layers = layers
-        self._team = team
-        self._group = team.column_data
+        self._comm = comm
+        self._group = comm.dp_group
         self._hook: tuple[Any, Callable[..., Any]] | None = None
         self._built: tuple[list[Any], DistributedDataParallel] | None = None
 
@@ -57,11 +57,11 @@ class Replicated(Single):
         self._hook = state, hook
 
     def reduce(self, collected: Gradients, reached: Collection[Tensor]) -> None:
-        for parameter in _with_sparse_gradients(self._layers):
+        for parameter in with_sparse_gradients(self._layers):
             if parameter in collected:
                 torch.autograd.backward(parameter, collected.pop(parameter))
             if parameter in reached:
-                parameter.grad = _average_sparse(parameter, self._team)
+                parameter.grad = average_sparse(parameter, self._comm)
         if (ddp := self._ddp()) is None:
             return
         trained = list(ddp.parameters())
@@ -76,14 +76,14 @@ class Replicated(Single):
 
     def _ddp(self) -> DistributedDataParallel | None:
         """Built anew after a cast or a freeze, which DDP would not notice."""
-        sparse = set(_with_sparse_gradients(self._layers))
+        sparse = set(with_sparse_gradients(self._layers))
         trained = [p for p in self._layers.parameters() if p.requires_grad and p not in sparse]
         forms = [(id(p), p.dtype) for p in trained]
         if not trained:
             return None
         if self._built is None or self._built[0] != forms:
             self._built = None
-            holder = _Holder([nn.ParameterList(trained)])
+            holder = _ParameterHolder([nn.ParameterList(trained)])
             ddp = DistributedDataParallel(holder, process_group=self._group, init_sync=False)
             if self._hook is not None:
                 ddp.register_comm_hook(*self._hook)
@@ -94,14 +94,14 @@ class Replicated(Single):
 class Sharded(Single):
     """Parameters are whole during a call, as in torch's own pipelines, and sharded in between."""
 
-    def __init__(self, layers: nn.Module, blocks: Sequence[str], team: Team) -> None:
+    def __init__(self, layers: nn.Module, blocks: Sequence[str], comm: Communicator) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = DeviceMesh.from_group(team.column_data, team.device.type)
+        mesh = DeviceMesh.from_group(comm.dp_group, comm.device.type)
         self._layers = layers
         self._holders: list[Any] = [
-            fully_shard(_Holder(part), mesh=mesh, reshard_after_forward=False)
+            fully_shard(_ParameterHolder(part), mesh=mesh, reshard_after_forward=False)
             for part in _independent_parts(_units(layers, set(blocks)))
         ]
         self._forms = self._current_forms()
@@ -124,7 +124,7 @@ class Sharded(Single):
                     f"The parameter {name} has a gradient hook, but FSDP2 replaces it with another."
                     "\nChange its .grad after train_step, or use shard=False."
                 )
-        if _with_sparse_gradients(layers):
+        if with_sparse_gradients(layers):
             raise ValueError(
                 "FSDP2 cannot shard sparse gradients. Use sparse=False or shard=False."
             )
@@ -163,7 +163,7 @@ class Sharded(Single):
                 holder(collected.get).backward()
 
 
-class _Holder(nn.Module):
+class _ParameterHolder(nn.Module):
     """Its backward reaches each of its parameters, and adds the gradient given for it, if any."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
@@ -196,40 +196,6 @@ def _as_world(group: Any) -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = world
-
-
-def _with_sparse_gradients(layers: nn.Module) -> list[Tensor]:
-    tables = (m for m in layers.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    return list(dict.fromkeys(m.weight for m in tables if m.sparse and m.weight.requires_grad))
-
-
-def _average_sparse(parameter: Tensor, team: Team) -> Tensor:
-    """Gather the rows that each replica used, since NCCL has no sparse all-reduce."""
-    gradient, replicas = parameter.grad, len(team.column)
-    if gradient is None:
-        no_rows = parameter.new_empty((1, 0), dtype=torch.long)
-        gradient = _sparse_like(parameter, no_rows, parameter.detach()[:0])
-    gradient = gradient.coalesce() if gradient.is_sparse else gradient
-    own = len(gradient.values()) if gradient.is_sparse else None
-    counts: list[Any] = control.all_gather(own, team.column_control)
-    if None in counts:  # Another use of the weight, such as a tied head, made it dense.
-        gradient = gradient.to_dense().contiguous()
-        dist.all_reduce(gradient, group=team.column_data)
-        return gradient / replicas
-
-    def gathered(rows: Tensor) -> Tensor:
-        padded = rows.new_zeros((max(*counts, 1), *rows.shape[1:]))
-        padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in counts]
-        dist.all_gather(parts, padded, team.column_data)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-    indices, values = gathered(gradient.indices()[0]), gathered(gradient.values() / replicas)
-    return _sparse_like(parameter, indices[None], values).coalesce()
-
-
-def _sparse_like(parameter: Tensor, indices: Tensor, values: Tensor) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
 def _units(module: nn.Module, blocks: Collection[str], path: str = "") -> Iterator[nn.Module]:

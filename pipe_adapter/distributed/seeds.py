@@ -10,36 +10,33 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from pipe_adapter._utils import accelerator
 from pipe_adapter.stage.randomness import draw_seed, seed_for
 
 
 class RankSeed:
     def __init__(self, rank: int, device: torch.device) -> None:
-        self.used = False
+        self.drew_on_cpu = self.drew = False
         self._rank = rank
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+        self._gpus = [device] if accelerator.has_generator(device) else []
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Afterwards the generators are as they were, and ``used`` says if anything was drawn."""
+        """Afterwards the generators are as they were, and ``drew`` says if they were used."""
         before = self._states()
         seed = seed_for(self._rank, draw_seed())
-        for generator in self._generators:
-            generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for gpu in self._gpus:
+            accelerator.manual_seed(seed, gpu)
         seeded = self._states()
         try:
             yield
         finally:
-            self.used = not all(map(torch.equal, seeded, self._states()))
-            for generator, state in zip(self._generators, before, strict=True):
-                generator.set_state(state)
-
-    @staticmethod
-    def move_on() -> None:
-        """Use up a seed, as every rank must if any of them drew."""
-        draw_seed()
+            unused = list(map(torch.equal, seeded, self._states()))
+            self.drew_on_cpu, self.drew = not unused[0], not all(unused)
+            torch.set_rng_state(before[0])
+            for gpu, state in zip(self._gpus, before[1:], strict=True):
+                accelerator.set_rng_state(state, gpu)
 
     def _states(self) -> list[Tensor]:
-        return [generator.get_state() for generator in self._generators]
+        return [torch.get_rng_state(), *map(accelerator.get_rng_state, self._gpus)]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import is_persistent
-from pipe_adapter.distributed.team import Team
+from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.split.ties import Slot
 from pipe_adapter.stage.snapshot import equality
 
@@ -32,19 +32,19 @@ class Tie(NamedTuple):
         return saved and not equality(self.held_by(layers), before)
 
 
-def find_ties(tensors: Sequence[tuple[Tensor, Sequence[Slot]]], team: Team) -> list[Tie]:
+def find_ties(tensors: Sequence[tuple[Tensor, Sequence[Slot]]], comm: Communicator) -> list[Tie]:
     """Those of the whole model's ``tensors`` that this rank's stages share with any other."""
-    ties, layout = [], team.layout
+    ties, layout = [], comm.layout
     for _, slots in tensors:
         if len({slot.stage for slot in slots}) == 1:
             continue
         positions = list(dict.fromkeys(layout.positions[slot.stage] for slot in slots))
-        holders = [sorted(row[p] for p in positions) for row in layout.rows()]
-        team.world.start_groups("ties", team.backend, holders)
-        if local := [slot.path for slot in slots if team.rank_of(slot.stage) == team.rank]:
+        holders = [sorted(ranks[p] for p in positions) for ranks in layout.pipelines()]
+        comm.world.start_groups("ties", comm.backend, holders)
+        if local := [slot.path for slot in slots if comm.rank_of(slot.stage) == comm.rank]:
             names = list(dict.fromkeys(slot.path for slot in slots))
-            group = team.world.group("ties", team.backend, holders[team.replica])
-            ties.append(Tie(names, local, [team.row[p] for p in positions], group))
+            group = comm.world.group("ties", comm.backend, holders[comm.replica])
+            ties.append(Tie(names, local, [comm.pp_ranks[p] for p in positions], group))
     return ties
 
 

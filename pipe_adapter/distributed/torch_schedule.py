@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
+from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.frames import FRAME_DTYPE
-from pipe_adapter.distributed.team import Team
 from pipe_adapter.schedules import SPLIT_BACKWARD
 
 
@@ -32,17 +32,9 @@ class TorchSchedule:
     """A schedule for frames of these ``sizes``. Without ``training``, it runs only forwards."""
 
     def __init__(
-        self,
-        name: str,
-        team: Team,
-        group: Any,
-        device: torch.device,
-        *,
-        chunks: int,
-        sizes: Sequence[int],
-        training: bool,
+        self, comm: Communicator, name: str, chunks: int, sizes: Sequence[int], *, training: bool
     ) -> None:
-        layout = team.layout
+        layout, device = comm.layout, comm.device
         # torch's V cannot leave its backwards out, so in evaluation they run and do nothing.
         self._has_backward = training or name == "zero_bubble_v"
         if not self._has_backward:
@@ -64,10 +56,10 @@ class TorchSchedule:
                 device,
                 input_args=(forms[index],),
                 output_args=(forms[index + 1],),
-                group=group,
+                group=comm.pp_group,
                 dw_builder=self._relay.postponed if name in SPLIT_BACKWARD else None,
             )
-            for index in layout.stages_of(team.rank)
+            for index in layout.stages_of(comm.rank)
         ]
         kind: Any = {
             "gpipe": pipelining.ScheduleGPipe,
@@ -116,7 +108,7 @@ class _Relay:
         self.training = training
 
     def postponed(self) -> Callable[[], None]:
-        return self.work.postponed()
+        return self.work.postponed() if self.training else lambda: None
 
 
 class _Shell(nn.Module):

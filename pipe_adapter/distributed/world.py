@@ -1,4 +1,4 @@
-"""The process groups that pipes share, from their start to the end of the process."""
+"""The process groups that pipes part, from their start to the end of the process."""
 
 import os
 import sys

@@ -44,7 +44,7 @@ def rank_state(model: nn.Module) -> "RankState | None":
 
 class _Names(PlainNames):
     def __init__(self, pipe: DistributedPipe) -> None:
-        super().__init__(pipe._share.layers)
+        super().__init__(pipe._part.module)
         self.placeholder = pipe._placeholder[0]
 
     def parameters(self) -> dict[Tensor, list[str]]:
@@ -55,59 +55,59 @@ class RankState:
     """Every rank makes the same calls. If one fails, all raise."""
 
     def __init__(self, pipe: DistributedPipe) -> None:
-        self.share = pipe._share
-        self.team = pipe._share.team
+        self.part = pipe._part
+        self.comm = pipe._part.comm
         self.names = _Names(pipe)
-        self._place = self.team.rank, self.team.world.size
-        self._layered = self.share.model is None
-        ordered = pipe._names if self._layered else self.share.whole
+        self._place = self.comm.rank, self.comm.world.size
+        self._layered = self.part.model is None
+        ordered = pipe._names if self._layered else self.part.whole
         self._order = {name: index for index, name in enumerate(ordered)}
-        self._first = {name: tie.names[0] for tie in self.share.ties for name in tie.names}
-        self._local = {name: tie.local_names[0] for tie in self.share.ties for name in tie.names}
+        self._first = {name: tie.names[0] for tie in self.part.ties for name in tie.names}
+        self._local = {name: tie.local_names[0] for tie in self.part.ties for name in tie.names}
 
     def save(
         self, path: Path, optimizer: Optimizer | None, extra: Any, trainable_only: bool
     ) -> None:
-        team = self.team
+        comm = self.comm
         call = _call(f"save_checkpoint(trainable_only={bool(trainable_only)})", optimizer)
         tensors: dict[str, Tensor] = {}
 
         def encoded() -> tuple[dict[str, Any], Any]:
-            self.share.check_loaded()
+            self.part.check_loaded()
             index = self._index(collect(self.names, optimizer, trainable_only), tensors)
-            return index, encode(extra, f"{EXTRA}/{team.rank}", tensors)
+            return index, encode(extra, f"{EXTRA}/{comm.rank}", tensors)
 
         parts, extras = zip(
-            *(v for _, v in sorted(team.gather(call, encoded).items())), strict=True
+            *(v for _, v in sorted(comm.gather(call, encoded).items())), strict=True
         )
         with ExitStack() as stack:
             begun: list[Generation] = []
 
             def begin() -> list[str]:
-                if team.rank == 0:
+                if comm.rank == 0:
                     begun.append(stack.enter_context(new_generation(path, "dcp")))
                 return [generation.folder.name for generation in begun]
 
-            folder = path / team.gather(call, begin)[0][0]
-            team.gather(call, partial(require_shared, folder))
+            folder = path / comm.gather(call, begin)[0][0]
+            comm.gather(call, partial(require_shared, folder))
             failure = None
-            with team.communicating():
+            with comm.communicating():
                 try:
-                    DcpStorage().write(folder, tensors, team.everyone)
+                    DcpStorage().write(folder, tensors, comm.world_control)
                 except NotWritten as error:
                     failure = error
             if failure is not None:
                 raise failure
-            sums = team.gather(call, partial(Generation(folder, "dcp").sum_tensors, *self._place))
+            sums = comm.gather(call, partial(Generation(folder, "dcp").sum_tensors, *self._place))
 
             def commit() -> None:
                 for generation in begun:
-                    index = self._merged([parts[rank] for rank in team.row])
+                    index = self._merged([parts[rank] for rank in comm.pp_ranks])
                     index |= extra_entry(list(extras))
                     generation.finish(index, dict(ChainMap(*sums.values())))
                     stack.close()
 
-            team.gather(call, commit)
+            comm.gather(call, commit)
 
     def _index(self, entries: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
         index = {}
@@ -138,22 +138,22 @@ class RankState:
                 index = found[0].read_index()
                 extra = read_extra(found[0], index, *self._place)
                 entries = found[0].read(index, self._own_keys(index, optimizer))
-                loader = stack.enter_context(Loader(self.names, self.share.unloaded))
+                loader = stack.enter_context(Loader(self.names, self.part.unloaded))
                 loader.load(self._fitted(entries, optimizer), optimizer)
 
-            if len(set(self.team.gather(call, check).values())) > 1:
+            if len(set(self.comm.gather(call, check).values())) > 1:
                 raise ValueError(
                     f"the ranks found different checkpoints in {path}.\n"
                     "Give all of them the same folder, on a file system that they share."
                 )
-            self.team.gather(call, load)
+            self.comm.gather(call, load)
         return extra
 
     def _own_keys(self, index: Mapping[str, Any], optimizer: Optimizer | None) -> list[str]:
         if strays := [key for key in under(index, "model/") if self._position(key) < 0]:
             raise RuntimeError(f"Unexpected key(s) in the checkpoint: {some(strays)}.")
         names = {key: key.partition("/")[2] for key in index}
-        own = [k for k, n in names.items() if not n or n in self._local or self.share.holds(n)]
+        own = [k for k, n in names.items() if not n or n in self._local or self.part.holds(n)]
         a_group = [key for key in index if key.startswith("group/")][:1]
         return keys_to_load(own + a_group, optimizer)
 
@@ -162,11 +162,11 @@ class RankState:
         fitted = {
             k: v for k, v in entries.items() if k.startswith(("module/", "optimizer", PARTIAL))
         }
-        fitted |= tagged("model/", own_entries(under(entries, "model/"), self.share))
-        parameters = dict(self.share.layers.named_parameters(remove_duplicate=False))
+        fitted |= tagged("model/", own_entries(under(entries, "model/"), self.part))
+        parameters = dict(self.part.module.named_parameters(remove_duplicate=False))
         for section in _BY_PARAMETER:
             for saved, value in under(entries, f"{section}/").items():
-                if self.share.holds(name := self._local.get(saved, saved)):
+                if self.part.holds(name := self._local.get(saved, saved)):
                     shard = partial(sharded_like, parameters.get(name))
                     fitted[f"{section}/{name}"] = tree.map_tensors(shard, value)
         trained = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
@@ -177,13 +177,13 @@ class RankState:
 
     def full_state_dict(self) -> OrderedDict[str, Any]:
         def entries() -> dict[str, Any]:
-            self.share.check_loaded()
+            self.part.check_loaded()
             state = self.names.state_dict()
             return tagged("model/", state) | tagged("module/", metadata_of(state))
 
         found = self._merged(self.gathered("full_state_dict", entries))
         state = under(found, "model/")
-        for names in self.share.aliases:
+        for names in self.part.aliases:
             if saved := [name for name in names if name in state]:
                 state.update(dict.fromkeys(saved, state[saved[0]]))
         return with_metadata(state, under(found, "module/"))
@@ -212,24 +212,24 @@ class RankState:
 
     def gathered(self, call: str, entries: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
         """On rank 0, the entries of each rank of its replica; elsewhere nothing."""
-        team, own = self.team, {}
+        comm, own = self.comm, {}
 
         def keys() -> list[str]:
             own.update(entries())
             return list(own)
 
-        listed, kept = team.gather(call, keys), {}
-        with team.communicating():
-            for key, value in own.items() if self.share.sharded or team.replica == 0 else ():
+        listed, kept = comm.gather(call, keys), {}
+        with comm.communicating():
+            for key, value in own.items() if self.part.sharded or comm.replica == 0 else ():
                 whole = on_cpu(tree.map_tensors(whole_tensor, value), copy_all=True)
-                if team.rank == 0:
+                if comm.rank == 0:
                     kept[key] = whole
-                elif team.replica == 0:
-                    dist.send_object_list([whole], 0, team.row_control)
-            if team.rank:
+                elif comm.replica == 0:
+                    dist.send_object_list([whole], 0, comm.pp_control)
+            if comm.rank:
                 return []
-            received = partial(_received, team.row_control)
-            return [kept, *({key: received(r) for key in listed[r]} for r in team.row[1:])]
+            received = partial(_received, comm.pp_control)
+            return [kept, *({key: received(r) for key in listed[r]} for r in comm.pp_ranks[1:])]
 
     def _merged(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
         """The ranks' entries, in the order of the layers."""

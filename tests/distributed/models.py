@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pipe_adapter import DistributedPipe
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]
 
 
 class Apply(nn.Module):

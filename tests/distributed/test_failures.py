@@ -66,6 +66,8 @@ BAD_ARGUMENTS = [
     (lambda _: {"data_parallel": 3}, "start 6 processes"),
     (lambda _: {"schedule": "1F1B"}, "schedule must be one of"),
     (lambda _: {"checkpoint": ["9"]}, "no such layer"),
+    (lambda _: {"checkpoint": ["0"], "blocks": list("0123")}, "only the layers of an nn.Seq"),
+    (lambda r: {"rng": ["stage", "layer"][r]}, "disagree on rng"),
     (lambda _: {"devices": ["cpu"]}, "runs on 2 ranks"),
     (lambda _: {"devices": ["cpu", "meta"]}, "one kind of GPU alone or on CPUs alone"),
     (lambda _: {"devices": ["meta", "meta"]}, "no backend that sends meta tensors"),

@@ -1,6 +1,8 @@
 """The parts that need no second process."""
 
 import copy
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pipe_adapter.distributed import parcel
 from pipe_adapter.distributed.frames import FrameSizes
 from pipe_adapter.distributed.layout import Layout, check_devices
+from pipe_adapter.distributed.message import Message, unpack
 from pipe_adapter.stage.split_backward import backward_to_inputs
 from tests.distributed.ranks import needs_pipelining
 
@@ -28,13 +30,21 @@ def tensors(draw):
 
 
 @given(st.lists(tensors(), max_size=4), st.text())
-def test_a_parcel_arrives_as_it_was_sent(values, text):
-    sent = parcel.Parcel({"values": values, text: None})
-    data = sent.write(torch.empty(sent.size, dtype=torch.uint8))
-    arrived = parcel.unpack(data, lambda view, form: parcel.copied(view, form, "cpu"))
+def test_a_message_arrives_as_it_was_sent(values, text):
+    sent = Message({"values": values, text: None}, torch.device("cpu"))
+    arrived = unpack(sent.header, sent.payload())
     assert arrived.keys() == {"values", text}
     for value, expected in zip(arrived.get("values") or (), values, strict=True):
         assert_close(value, expected, rtol=0, atol=0, check_stride=expected.numel() > 0)
+
+
+def test_a_header_needs_no_values_from_the_device():
+    on_device = torch.ones(3, 5, device="meta").t()  # Reading it would raise.
+    with mock.patch("pipe_adapter.distributed.message._sendable", lambda tensor: tensor):
+        sent = Message((on_device, torch.arange(3)), on_device.device)
+    arrived, lengths = unpack(pickle.loads(pickle.dumps(sent.header)), sent.payload())
+    assert (arrived.device, arrived.shape, arrived.stride()) == (on_device.device, (5, 3), (1, 5))
+    assert lengths.tolist() == [0, 1, 2]
 
 
 def test_frames_grow_at_once_and_shrink_late():

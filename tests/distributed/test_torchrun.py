@@ -6,11 +6,9 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.distributed.ranks import LOOPBACK, needs_pipelining
 
@@ -65,22 +63,3 @@ def test_two_nodes(tmp_path):
     assert found == [["0.weight", "0.bias"], ["2.weight", "2.bias"]]
     # A thread or a group that is left as Python ends can abort the process.
     assert all("left: 1 False" in output for output in outputs)
-
-
-def test_the_gpt2_example(monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(EXAMPLES)
-    example = import_module("finetune_gpt2")
-    try:
-        tokens, mask, labels = example.padded_batch()
-        model = transformers.AutoModelForCausalLM.from_pretrained(example.NAME)
-    except OSError as error:
-        pytest.skip(f"cannot get {example.NAME}: {error}")
-    with torch.no_grad():
-        expected = model(tokens, attention_mask=mask, labels=labels).loss.item()
-
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    (output,) = torchrun(EXAMPLES / "distributed_gpt2.py", "--steps=2", nodes=1, each=2)
-    before, after = map(float, re.findall(r"(?:before|after): loss (\S+)", output))
-    assert before == pytest.approx(expected, abs=1e-3)
-    assert after < before - 0.5

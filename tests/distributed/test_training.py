@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from pipe_adapter import DistributedPipe
+from pipe_adapter import DistributedPipe, Pipe
 from pipe_adapter.stage.task import is_recomputing
 from tests.distributed.models import (
     SCHEDULES,
@@ -297,3 +297,41 @@ def test_the_sharded_scaler_skips_a_step_on_all_ranks_when_one_overflows():
     F.mse_loss(plain(x), y).backward()
     torch.optim.SGD(plain.parameters(), 0.1).step()
     assert_same_state(pipe, plain)
+
+
+def noisy():
+    torch.manual_seed(0)
+    noise = Apply(lambda x: x + torch.rand_like(x))
+    return nn.Sequential(*mlp(1), nn.Dropout(), noise, *mlp(1), nn.Dropout())
+
+
+@each_schedule
+@on_ranks(2)
+def test_random_numbers_by_layer_are_those_of_a_pipe(schedule):
+    balance = [2, 3] if schedule in ("gpipe", "1f1b") else [1, 2, 1, 1]
+    local = Pipe(noisy(), [4, 1], devices=["cpu"] * 2, chunks=3, checkpoint="never", rng="layer")
+    pipe = DistributedPipe(noisy(), balance, chunks=3, schedule=schedule, rng="layer")
+    (x, y), found = batch(), []
+    for model, seed in ((local, 5), (pipe, 5 + dist.get_rank())):
+        torch.manual_seed(seed)
+        losses = [model.train_step(x, target=y, loss_fn=F.mse_loss) for _ in range(2)]
+        found.append([*losses, model(x), torch.rand(1) * (seed == 5 and dist.get_rank() == 0)])
+    assert_close(*found)
+    assert_same_gradients(pipe, local)
+
+
+@on_ranks(2)
+def test_replicas_have_random_numbers_of_their_own():
+    pipe, outputs = DistributedPipe(noisy(), [5], data_parallel=2, rng="layer"), [None] * 2
+    dist.all_gather_object(outputs, pipe(batch()[0]).tolist())
+    assert outputs[0] != outputs[1]
+
+
+@on_ranks(2)
+def test_the_v_puts_the_last_stage_on_the_first_rank():
+    pipe = DistributedPipe(mlp(), schedule="zero_bubble_v")
+    layers = {name[0] for name, _ in pipe.named_parameters()}
+    assert layers == ({"1", "2"} if dist.get_rank() else {"0", "3"})
+    pipe.schedule = "interleaved"
+    with pytest.raises(ValueError, match="Build the pipe again"):
+        pipe(batch()[0])

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from pipe_adapter import Chunk, DistributedPipe, NoChunk, generate_square_subsequent_mask
-from pipe_adapter.skip import pop, skippable, stash
+from pipe_adapter.skip import Namespace, pop, skippable, stash
 from tests.distributed.models import (
     Apply,
     With,
@@ -86,6 +86,27 @@ def test_a_skip_over_two_ranks(checkpoint):
     pipe, plain = both(model, [2, 2, 1, 1], chunks=4, checkpoint=checkpoint)
     x, y = batch()
     assert_close(pipe(x), plain(x))
+    check_step(pipe, plain, x, y)
+
+
+@on_ranks(2)
+def test_skips_in_namespaces_that_each_process_made():
+    outer, inner = Namespace(), Namespace()
+    stashes = Stash().isolate(outer), *mlp(1), Stash().isolate(inner)
+    pops = *mlp(1), Pop().isolate(inner), *mlp(1), Pop().isolate(outer)
+    check_step(*both(nn.Sequential(*mlp(1), *stashes, *pops), [4, 4], chunks=2), *batch())
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@on_ranks(2)
+def test_a_leaf_that_a_forward_makes_is_allowed_and_one_from_outside_is_not(schedule):
+    model = nn.Sequential(Apply(torch.Tensor.detach), *mlp(3))
+    model[0].register_forward_hook(lambda _, __, output: output.requires_grad_())
+    pipe, plain = both(model, [2, 2], chunks=3, schedule=schedule)
+    (x, y), outside = batch(), torch.ones((), requires_grad=True)
+    with pytest.raises(RuntimeError, match="neither a parameter of this rank"):
+        pipe.train_step(x, target=y, loss_fn=lambda *pair: F.mse_loss(*pair) * outside)
+    assert outside.grad is None
     check_step(pipe, plain, x, y)
 
 

@@ -23,13 +23,13 @@ def load_pretrained(folder: Path, pipe: nn.Module, optimizer: Optimizer | None) 
             f"{folder} is a Hugging Face folder, from which only weights are loaded.\n"
             "Leave the optimizer out."
         )
-    if part := rank_state(pipe):
-        share, names = part.share, part.names
-        model = names.model if share.model is None else share.model
-        with Loader(names, share.unloaded) as loader:
-            part.team.gather(
+    if local := rank_state(pipe):
+        part, names = local.part, local.names
+        model = names.model if part.model is None else part.model
+        with Loader(names, part.unloaded) as loader:
+            local.comm.gather(
                 "load_checkpoint of a Hugging Face folder",
-                lambda: _load(folder, loader, names, model, share.whole, share.unloaded),
+                lambda: _load(folder, loader, names, model, part.whole, part.unloaded),
             )
         return
     names = PlainNames(pipe)

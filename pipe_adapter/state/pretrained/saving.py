@@ -31,12 +31,12 @@ _BLOCK = re.compile(r"(.*?\.)?\d+\.")
 
 def save_pretrained(pipe: DistributedPipe, folder: str | os.PathLike[str]) -> None:
     """Every rank calls this. The folder's old weights stay until all the new ones are written."""
-    part, path = RankState(pipe), Path(folder)
-    model: Any = part.share.model
+    local, path = RankState(pipe), Path(folder)
+    model: Any = local.part.model
     has_adapter = model is not None and base_model(model) is not model
 
     def begin() -> str:
-        part.share.check_loaded()
+        local.part.check_loaded()
         if getattr(model, "peft_config", None) and not has_adapter:
             raise TypeError(
                 "save_pretrained needs an adapter that peft.get_peft_model added.\n"
@@ -47,36 +47,36 @@ def save_pretrained(pipe: DistributedPipe, folder: str | os.PathLike[str]) -> No
         return f".draft-{uuid.uuid4().hex[:16]}"
 
     def on_first_rank(work: Any) -> None:
-        part.team.gather(_CALL, lambda: None if part.team.rank else work())
+        local.comm.gather(_CALL, lambda: None if local.comm.rank else work())
 
-    draft = path / part.team.gather(_CALL, begin)[0]
+    draft = path / local.comm.gather(_CALL, begin)[0]
     try:
         on_first_rank(partial(draft.mkdir, parents=True))
         if has_adapter:
-            state = _gather_adapters(part, model)
+            state = _gather_adapters(local, model)
             on_first_rank(partial(weights.save_adapters, model, draft, state))
         else:
-            part.team.gather(_CALL, partial(require_shared, draft))
-            on_first_rank(partial(_describe, draft, model, *_write_shards(part, model, draft)))
+            local.comm.gather(_CALL, partial(require_shared, draft))
+            on_first_rank(partial(_describe, draft, model, *_write_shards(local, model, draft)))
         on_first_rank(partial(_publish, draft))
     except BaseException:
-        if part.team.rank == 0:
+        if local.comm.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
         raise
 
 
-def _gather_adapters(part: RankState, model: Any) -> dict[str, Any]:
+def _gather_adapters(local: RankState, model: Any) -> dict[str, Any]:
     """On rank 0, the whole state dict, with values for just what peft saves."""
-    whole = part.share.whole
+    whole = local.part.whole
 
     def wanted() -> set[str]:
         found = (
             weights.adapter_keys(model, whole, a, embeddings="auto") for a in model.peft_config
         )
-        return set() if part.team.rank else {key for keys in found for key in keys.values()}
+        return set() if local.comm.rank else {key for keys in found for key in keys.values()}
 
-    keys = part.team.gather(_CALL, wanted)[0] | (whole.keys() - base_keys(model, whole).keys())
-    parts = part.gathered(_CALL, lambda: _only(part.names.state_dict(), keys))
+    keys = local.comm.gather(_CALL, wanted)[0] | (whole.keys() - base_keys(model, whole).keys())
+    parts = local.gathered(_CALL, lambda: _only(local.names.state_dict(), keys))
     return dict(ChainMap(*parts, whole))
 
 
@@ -84,22 +84,22 @@ def _only(state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: state[key] for key in keys if key in state}
 
 
-def _write_shards(part: RankState, model: Any, draft: Path) -> tuple[dict[str, Any], Any]:
+def _write_shards(local: RankState, model: Any, draft: Path) -> tuple[dict[str, Any], Any]:
     """Return the folder's index, and the model's dtype."""
-    team, whole, state = part.team, part.share.whole, part.names.state_dict()
-    own = [v.dtype for v in part.names.model.parameters() if v.is_floating_point()]
-    held = team.gather(_CALL, lambda: (set(state), own[:1]))
+    comm, whole, state = local.comm, local.part.whole, local.names.state_dict()
+    own = [v.dtype for v in local.names.model.parameters() if v.is_floating_point()]
+    held = comm.gather(_CALL, lambda: (set(state), own[:1]))
     tied = {key for key, source in tied_keys(model).items() if whole.get(key) is whole.get(source)}
     left = [key for key in whole if key not in tied]
     shards: dict[int, list[list[str]]] = {}
-    for rank in team.row:
+    for rank in comm.pp_ranks:
         shards[rank] = _shards(_only(whole, (key for key in left if key in held[rank][0])))
         left = [key for key in left if key not in held[rank][0]]
-    before = sum(len(shards[rank]) for rank in team.row if rank < team.rank)
+    before = sum(len(shards[rank]) for rank in comm.pp_ranks if rank < comm.rank)
     count = sum(map(len, shards.values()))
 
     def write(number: int, tensors: dict[str, Tensor]) -> dict[str, tuple[str, int]]:
-        if team.replica or not tensors:
+        if comm.replica or not tensors:
             return {}
         name = f"model-{before + number + 1:05}-of-{count:05}.safetensors"
         tensors = on_cpu(tensors, copy_all=False)
@@ -111,16 +111,16 @@ def _write_shards(part: RankState, model: Any, draft: Path) -> tuple[dict[str, A
     written: dict[str, tuple[str, int]] = {}
     # In rounds, since replicas that share tensors must make them whole together.
     for number in range(max(map(len, shards.values()))):
-        keys = shards[team.rank][number] if number < len(shards[team.rank]) else []
-        with team.communicating():
+        keys = shards[comm.rank][number] if number < len(shards[comm.rank]) else []
+        with comm.communicating():
             tensors = {key: whole_tensor(state[key]) for key in keys}
-        written |= ChainMap(*team.gather(_CALL, partial(write, number, tensors)).values())
+        written |= ChainMap(*comm.gather(_CALL, partial(write, number, tensors)).values())
         del tensors
     index = {
         "metadata": {"total_size": sum(size for _, size in written.values())},
         "weight_map": {key: name for key, (name, _) in sorted(written.items())},
     }
-    return index, next((dtype for rank in team.row for dtype in held[rank][1]), None)
+    return index, next((dtype for rank in comm.pp_ranks for dtype in held[rank][1]), None)
 
 
 def _shards(state: Mapping[str, Any]) -> list[list[str]]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pipe_adapter._utils import accelerator
 from pipe_adapter.distributed import control
 from pipe_adapter.distributed.layout import Layout
-from pipe_adapter.distributed.message import Message, unpack
+from pipe_adapter.distributed.message import Message, Take, copied, unpack
 from pipe_adapter.distributed.world import World, backend_for
 
 T = TypeVar("T")
@@ -53,94 +53,97 @@ class _Report(NamedTuple):
     fault: _Fault | None
 
 
-class Team:
+class Communicator:
     """The ranks of one pipe. Tensors go over the device's backend, and all else over gloo."""
 
+    pp_ranks: list[int]
+    """The ranks of this replica, for pipeline parallelism."""
+    dp_ranks: list[int]
+    """The ranks that hold the same stages as this one, for data parallelism."""
     device: torch.device
 
     def __init__(self, world: World, layout: Layout | None = None) -> None:
-        """Without a layout, all ranks form one row; that is enough to agree on one."""
+        """Without a layout, all ranks form one pipeline; that is enough to agree on one."""
         self.world = world
         self.layout = layout or Layout(tuple(range(world.size)), 1)
         self.describe = layout.describe if layout else "rank {}".format
         self.rank = world.rank
         self.replica, self.position = divmod(self.rank, self.layout.width)
-        self.row = self.layout.rows()[self.replica]
-        self.column = self.layout.columns()[self.position]
-        self._sending: list[Any] = []
-        self._meshes = self.layout.rows() + (self.layout.columns() if self.column[1:] else [])
-        world.start_groups("control", "gloo", [range(world.size), *self._meshes])
+        self.pp_ranks = self.layout.pipelines()[self.replica]
+        self.dp_ranks = self.layout.data_parallel_sets()[self.position]
+        self.pending: list[Any] = []
+        """Sends to wait for at the end of :meth:`communicating`."""
+        self._members = self.layout.pipelines() + (
+            self.layout.data_parallel_sets() if self.dp_ranks[1:] else []
+        )
+        world.start_groups("control", "gloo", [range(world.size), *self._members])
 
     def connect(self, device: torch.device) -> None:
         """Start the groups for tensors on ``device``."""
         self.device, self.backend = device, str(backend_for(device))
         accelerator.select(device)
-        self.world.start_groups("data", self.backend, self._meshes)
+        self.world.start_groups("data", self.backend, self._members)
         if accelerator.has_streams(device):
             # NCCL wants all of a group's ranks in its first operation, and a send has two.
-            dist.all_reduce(torch.zeros(1, device=device), group=self.row_data)
+            dist.all_reduce(torch.zeros(1, device=device), group=self.pp_group)
 
     @property
-    def everyone(self) -> Any:
+    def world_control(self) -> Any:
         return self.world.group("control", "gloo", range(self.world.size))
 
     @property
-    def row_control(self) -> Any:
-        return self.world.group("control", "gloo", self.row)
+    def pp_control(self) -> Any:
+        return self.world.group("control", "gloo", self.pp_ranks)
 
     @property
-    def column_control(self) -> Any:
-        return self.world.group("control", "gloo", self.column) if self.column[1:] else None
+    def dp_control(self) -> Any:
+        return self.world.group("control", "gloo", self.dp_ranks) if self.dp_ranks[1:] else None
 
     @property
-    def row_data(self) -> Any:
-        return self.world.group("data", self.backend, self.row)
+    def pp_group(self) -> Any:
+        return self.world.group("data", self.backend, self.pp_ranks)
 
     @property
-    def column_data(self) -> Any:
-        return self.world.group("data", self.backend, self.column) if self.column[1:] else None
+    def dp_group(self) -> Any:
+        return self.world.group("data", self.backend, self.dp_ranks) if self.dp_ranks[1:] else None
 
     def rank_of(self, stage: int) -> int:
         """The rank of this replica that runs ``stage``."""
-        return self.row[self.layout.positions[stage]]
+        return self.pp_ranks[self.layout.positions[stage]]
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
         """Surrounds every send. An exception in here stops all ranks for good."""
         with self.world.communicating(self.describe):
             yield
-            while self._sending:
-                self._sending.pop().wait()
-
-    def send_header(self, header: Any, rank: int, tag: int) -> None:
-        """Start to send a value that holds no GPU tensor; ``control.Receive`` takes it."""
-        self._sending += control.isend(header, rank, self.row_control, tag)
+            while self.pending:
+                self.pending.pop().wait()
 
     def send(self, value: Any, rank: int) -> None:
         """Start to send any value, or a ``Message``, to another rank of this replica."""
         message = value if isinstance(value, Message) else Message(value, self.device)
-        self.send_header(message.header, rank, _VALUE_TAG)
+        self.pending += control.isend(message.header, rank, self.pp_control, _VALUE_TAG)
         if message.header.payload_size:
-            self._sending.append(dist.isend(message.payload(), rank, self.row_data))
+            self.pending.append(dist.isend(message.payload(), rank, self.pp_group))
 
-    def recv(self, rank: int, *take: Any) -> Any:
-        header = control.Receive(rank, self.row_control, _VALUE_TAG).wait()
+    def recv(self, rank: int, take: Take = copied) -> Any:
+        header = control.PendingValue(rank, self.pp_control, _VALUE_TAG).wait()
         payload = torch.empty(header.payload_size, dtype=torch.uint8, device=self.device)
         if header.payload_size:
-            dist.recv(payload, rank, self.row_data)
-        return unpack(header, payload, *take)
+            dist.recv(payload, rank, self.pp_group)
+        return unpack(header, payload, take)
 
     def broadcast(self, value: Any, source: int) -> Any:
         """A copy of the value, or ``Message``, that the rank ``source`` of this replica passes."""
         if self.rank == source:
             message = value if isinstance(value, Message) else Message(value, self.device)
-            header = control.broadcast(message.header, source, self.row_control)
+            header = control.broadcast(message.header, source, self.pp_control)
             payload = message.payload()
         else:
-            header = control.broadcast(None, source, self.row_control)
+            header = control.broadcast(None, source, self.pp_control)
             payload = torch.empty(header.payload_size, dtype=torch.uint8, device=self.device)
         if header.payload_size:
-            dist.broadcast(payload, source, self.row_data)
+            dist.broadcast(payload, source, self.pp_group)
         return unpack(header, payload)
 
     def gather(self, call: str, work: Callable[[], T], *, everywhere: bool = True) -> dict[int, T]:
@@ -155,10 +158,10 @@ class Team:
             error = caught
         own = _Report(self.rank, call, everywhere, value, _Fault.of(error) if error else None)
         with self.communicating():
-            reports = control.all_gather(own, self.row_control)
-            if self.column[1:] and any(report.everywhere for report in reports):
-                rows = control.all_gather(reports, self.column_control)
-                reports = [report for row in rows for report in row]
+            reports = control.all_gather(own, self.pp_control)
+            if self.dp_ranks[1:] and any(report.everywhere for report in reports):
+                replicas = control.all_gather(reports, self.dp_control)
+                reports = [report for replica in replicas for report in replica]
         try:
             self._raise_any(reports, error)
         finally:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import child_slots, is_persistent, twin
 from pipe_adapter.batch import tree
+from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.cutting import StagedModel
 from pipe_adapter.distributed.replicas import Replicated, Sharded, Single
 from pipe_adapter.distributed.stale import StaleGuard, refuse_save_pretrained
-from pipe_adapter.distributed.team import Team
 from pipe_adapter.distributed.ties import broadcast, find_ties
 from pipe_adapter.keys.renaming import some
 from pipe_adapter.split.devices import physical
@@ -22,8 +22,8 @@ from pipe_adapter.split.ties import tensor_slots
 from pipe_adapter.stage.shared_objects import SharedObjectCheck, find_shared_objects
 
 
-class Share:
-    layers: nn.Module
+class ModelPart:
+    module: nn.Module
     """Holds this rank's tensors alone, under the plain model's names."""
     whole: dict[str, Any]
     """The whole model's state dict, with meta tensors for values."""
@@ -33,14 +33,15 @@ class Share:
     """The keys that were on the meta device, and that have not been loaded since."""
 
     def __init__(
-        self, staged: StagedModel, team: Team, device: torch.device, *, shard: bool
+        self, staged: StagedModel, comm: Communicator, device: torch.device, *, shard: bool
     ) -> None:
-        self.team = team
+        self.comm = comm
         self.device = device
-        self.stages = {index: staged.stages[index] for index in team.layout.stages_of(team.rank)}
-        self.replayed = staged.replayed
+        self.stages = {index: staged.stages[index] for index in comm.layout.stages_of(comm.rank)}
+        self.replayed: Any = staged.replayed
+        self.skip_keys = staged.skip_keys
         self.model = staged.model if staged.replayed else None
-        self.sharded = shard and team.layout.replicas > 1
+        self.sharded = shard and comm.layout.replicas > 1
         shapes = {id(tensor): _on_meta(tensor) for tensor, _ in staged.tensors}
         state = staged.model.state_dict(keep_vars=True)
         self.whole = {key: shapes.get(id(value)) for key, value in state.items()}
@@ -50,7 +51,7 @@ class Share:
         self._shared_objects = []
         if staged.replayed:
             self._drop_others(staged, shapes)
-            self.layers = twin(staged.model, nn.Module)
+            self.module = twin(staged.model, nn.Module)
         else:
             found = find_shared_objects([list(stage.modules()) for stage in staged.stages])
             self._shared_objects = [
@@ -59,18 +60,17 @@ class Share:
                 for shared in found
             ]
             named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
-            self.layers = nn.Sequential(OrderedDict(named))
+            self.module = nn.Sequential(OrderedDict(named))
 
-        with team.communicating():
-            team.connect(physical(device))
-            self.ties = find_ties(staged.tensors, team)
-        self.row, self.column = team.row_data, team.column_data
-        team.gather("DistributedPipe()", self._place)
-        self.stale = StaleGuard(self.layers.modules(), self._trained_elsewhere(staged.model))
-        with team.communicating():
+        with comm.communicating():
+            comm.connect(physical(device))
+            self.ties = find_ties(staged.tensors, comm)
+        comm.gather("DistributedPipe()", self._place)
+        self.stale = StaleGuard(self.module.modules(), self._trained_elsewhere(staged.model))
+        with comm.communicating():
             self._equalise()
         self.replicas = Single()
-        team.gather("DistributedPipe()", lambda: self._replicate(staged.names))
+        comm.gather("DistributedPipe()", lambda: self._replicate(staged.names))
 
     def _drop_others(self, staged: StagedModel, shapes: dict[int, Tensor]) -> None:
         """Leave the other ranks' tensors as plain attributes, which show a shape and a dtype."""
@@ -88,8 +88,8 @@ class Share:
                 vars(module)["save_pretrained"] = refuse_save_pretrained
 
     def _trained_elsewhere(self, model: nn.Module) -> Iterator[nn.Module]:
-        own = set(self.layers.parameters())
-        for module in () if self.replayed else set(model.modules()) - set(self.layers.modules()):
+        own = set(self.module.parameters())
+        for module in () if self.replayed else set(model.modules()) - set(self.module.modules()):
             if not own.issuperset(module.parameters(recurse=False)):
                 yield module
 
@@ -97,38 +97,38 @@ class Share:
         home = physical(self.device)
         self.unloaded = {
             key
-            for key, value in self.layers.state_dict(keep_vars=True).items()
+            for key, value in self.module.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor) and value.is_meta
         }
         accelerator.select(home)
-        for tensor, slots in tensor_slots([self.layers]):
+        for tensor, slots in tensor_slots([self.module]):
             if tensor.is_meta:
                 real = _like(tensor, torch.zeros_like(tensor, device=home))
                 for slot in slots:
                     slot.table[slot.name] = real
-        place([self.layers], [self.device])
+        place([self.module], [self.device])
 
     def _equalise(self) -> None:
         """Every copy starts from the values that its first stage has in replica 0."""
-        if self.column:
-            for tensor in (*self.layers.parameters(), *self.layers.buffers()):
-                broadcast(tensor, self.team.column[0], self.column)
+        if self.comm.dp_group:
+            for tensor in (*self.module.parameters(), *self.module.buffers()):
+                broadcast(tensor, self.comm.dp_ranks[0], self.comm.dp_group)
         for tie in self.ties:
-            broadcast(tie.held_by(self.layers), tie.ranks[0], tie.group)
+            broadcast(tie.held_by(self.module), tie.ranks[0], tie.group)
 
     def _replicate(self, blocks: list[str]) -> None:
         if self.sharded:
-            self.replicas = Sharded(self.layers, blocks, self.team)
-        elif self.column:
-            self.replicas = Replicated(self.layers, self.team)
+            self.replicas = Sharded(self.module, blocks, self.comm)
+        elif self.comm.dp_group:
+            self.replicas = Replicated(self.module, self.comm)
 
     def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Let the ranks find out what a replayed model's stages hand on for such a micro-batch."""
 
         def exchange(work: Callable[[], Any]) -> list[Any]:
-            return list(self.team.gather("a rehearsal", work, everywhere=False).values())
+            return list(self.comm.gather("a rehearsal", work, everywhere=False).values())
 
-        args, kwargs = tree.map_tensors(lambda t: t.to(self.team.device), (args, kwargs))
+        args, kwargs = tree.map_tensors(lambda t: t.to(self.comm.device), (args, kwargs))
         self.replayed.prepare(list(self.stages), args, kwargs, exchange)
 
     def align_copies(self) -> None:
@@ -136,12 +136,12 @@ class Share:
 
         Tied copies get one gradient too, since a hook or the order of a sum may round theirs apart.
         """
-        if not self.column:
+        if not self.comm.dp_group:
             return
-        for buffer in _saved_buffers(self.layers):
-            broadcast(buffer, self.team.column[0], self.column)
+        for buffer in _saved_buffers(self.module):
+            broadcast(buffer, self.comm.dp_ranks[0], self.comm.dp_group)
         for tie in self.ties:
-            if (gradient := tie.held_by(self.layers).grad) is not None:
+            if (gradient := tie.held_by(self.module).grad) is not None:
                 broadcast(gradient, tie.ranks[0], tie.group)
 
     def shared_object_check(self) -> SharedObjectCheck:
@@ -153,7 +153,7 @@ class Share:
         """Whether a key of the plain model is this rank's."""
         if self.replayed:
             return key not in self._dropped
-        return key.partition(".")[0] in child_slots(self.layers)
+        return key.partition(".")[0] in child_slots(self.module)
 
     def check_loaded(self) -> None:
         if self.unloaded:
