@@ -37,7 +37,8 @@ def default_count() -> int:
 
 def has_streams(device: torch.device) -> bool:
     """Whether work on ``device`` is queued, and can be ordered with events."""
-    return device.type == kind() and hasattr(_module(device), "Stream")
+    device_type = device.type
+    return device_type != "cpu" and device_type == kind() and hasattr(_module(device), "Stream")
 
 
 def has_generator(device: torch.device) -> bool:

@@ -147,6 +147,13 @@ def graph_may_be_reused() -> bool:
     return ask is None or ask()
 
 
+def run_backward(roots: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+    """``torch.autograd.backward`` without its checks in Python, which the engine makes again."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def next_sequence_number() -> int:
     """The number of this thread's next autograd node. Backward runs higher ones first."""
     return torch._C._autograd._get_sequence_nr() if TORCH_VERSION >= (2, 3) else 0

@@ -25,7 +25,6 @@ class ForwardRun(Run):
     def __init__(self, engine: Engine, stages: Sequence[nn.Module], call: Call) -> None:
         super().__init__(engine, stages, call)
         self._outputs: list[Any] = [None] * len(self.microbatches)
-        self._one_home = len(set(self.homes)) == 1
         self._lookahead = None if call.alone else Lookahead(engine)
 
     def run(self) -> list[Any]:
@@ -43,8 +42,6 @@ class ForwardRun(Run):
             self._outputs[task.index] = output
 
     def send(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
-        if task is not None and self._one_home:
-            return
         sender = CALLER if task is None else task.stage.index
         # Queued in front of the wait for the gradient, recomputation fills that idle time.
         recompute = task and task.recomputation and partial(recompute_now, task.recomputation)

@@ -70,6 +70,11 @@ class MicrobatchState:
             for inputs in self._sent.pop(receiver).values():
                 collected.update(inputs)
             return collected
+        if len(self._sent) == 1 == len(self._sent[receiver]) and not self.guard.tensors:
+            ((sender, inputs),) = self._sent[receiver].items()
+            if len(inputs) == 1 and isinstance(inputs[VALUE], Tensor):  # As in most models.
+                del self._sent[receiver]
+                return {VALUE: take(sender, inputs[VALUE])}
         aliased = self._aliased()
 
         def guarded(sender: int, tensor: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Run:
     def __init__(self, engine: Engine, stages: Sequence[nn.Module], call: Call) -> None:
         self.engine, self.call, self.homes = engine, call, engine.homes
         self.microbatches = call.batch.pieces
+        self._one_home = len(set(self.homes)) == 1
         self.states = [MicrobatchState() for _ in self.microbatches]
         survey = self.survey = engine.survey(stages)
         engine.choose_threads(call, survey.traits)
@@ -142,7 +143,8 @@ class Run:
         self._post(task, sent, microbatch)
 
     def _post(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
-        self.send(task, sent, microbatch)
+        if task is None or not self._one_home:
+            self.send(task, sent, microbatch)
         for receiver, inputs in sent.items():
             self.states[microbatch].post(
                 CALLER if task is None else task.stage.index, receiver, inputs
@@ -193,19 +195,20 @@ class Run:
 
     def _bind_lent(self, stage: int) -> None:
         for slot, tensor in self._lent[stage]:
-            borrowed = self._borrow(stage, tensor)
+            borrowed = self.borrow(stage, tensor)
             self.runners[stage].bindings.append((slot.table, slot.name, borrowed))
             self._watched.append((slot.name, borrowed, version(borrowed)))
 
     def _borrow_all(self, value: Any, stage: int) -> Any:
-        return tree.map_tensors(partial(self._borrow, stage), value, objects=False)
+        return tree.map_tensors(partial(self.borrow, stage), value, objects=False)
 
-    def _borrow(self, stage: int, tensor: Tensor) -> Tensor:
+    def borrow(self, stage: int, tensor: Tensor) -> Tensor:
+        """The stage's own version of a tied weight, or of a tensor in a keyword or the target."""
         key = id(tensor), stage
         if key not in self._borrowed:
-            # A layer may have put a tensor of its own in a keyword's list or dict.
+            # Not all is known ahead: a layer may put a tensor in a keyword's list or dict.
             if (transfer := self._shared.pop(key, None)) is None:
-                return tensor.to(self.homes[stage])
+                return self.engine.transport.send(tensor, self.homes[stage]).receive()
             copy = transfer.receive()
             copy = (
                 self.stand_in(tensor, copy, stage) if self._is_tracked(tensor) else countable(copy)

@@ -43,6 +43,7 @@ class TrainingRun(Run):
             t for t, _ in self.survey.tensors if t.requires_grad and t.is_leaf and t.grad is None
         ]
         schedule = schedules.training(call.schedule, tuple(engine.devices), len(self.microbatches))
+        call.loss.fetch = partial(self.borrow, call.stages - 1)
         try:
             self.execute(schedule, Steps(self._perform, self._prepare))
             self._backward_to_caller()
@@ -52,6 +53,8 @@ class TrainingRun(Run):
                     parameter.grad = None
                 add_note(error, "A .grad that existed before this step may now hold part of it.")
             raise
+        finally:
+            call.loss.fetch = None  # No cycle may keep the step's tensors alive.
         return call.loss.total(self.homes[-1])
 
     def _prepare(self, action: Action) -> None:

@@ -39,9 +39,13 @@ class Transfer:
         self._transport = transport
         self._target = target
         self._gradient = gradient
-        self._result: Tensor | None = None
+        self._result = tensor if tensor.device == target else None
         # From the CPU there is no queue to get ahead of, and the receiver's memory can wait.
-        is_early = has_streams(tensor.device) and _uses_side_streams(tensor, target)
+        is_early = (
+            self._result is None
+            and has_streams(tensor.device)
+            and _uses_side_streams(tensor, target)
+        )
         self._copy = transport.start_copy(tensor, target, ready) if is_early else None
 
     def receive(self) -> Tensor:

@@ -38,12 +38,14 @@ def splittable_layers(module: Any) -> list[tuple[str, nn.Module]]:
     if not isinstance(module, nn.Sequential):
         raise TypeError(
             f"module must be an nn.Sequential to be split, but it is a {kind}.\n"
-            "List its layers in the order in which they run: nn.Sequential(embed, *blocks, head)."
+            "Use pipe_adapter.apply_pipeline(model), which takes any model, or list its layers in "
+            "the order in which they run: nn.Sequential(embed, *blocks, head)."
         )
     if not is_plain_sequential(module):
         raise TypeError(
             f"{kind} has a forward of its own, which splitting would ignore.\n"
-            "Move that code into layers, then pass nn.Sequential(*module)."
+            "Use pipe_adapter.apply_pipeline(model), which keeps it, or move that code into layers "
+            "and pass nn.Sequential(*module)."
         )
     if torch_compat.has_hooks(module):
         raise ValueError(

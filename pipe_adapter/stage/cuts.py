@@ -29,6 +29,10 @@ def make_leaf(tensor: Tensor, stage: int, microbatch: int | None, source: Tensor
     return tensor.requires_grad_()
 
 
+def release_source(leaf: Tensor) -> None:
+    del vars(leaf)["pipe_cut"]
+
+
 class Alias(torch.autograd.Function):
     """The same values, but no leaf."""
 

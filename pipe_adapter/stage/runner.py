@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipe_adapter._utils import accelerator, torch_compat
+from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import version
@@ -135,6 +135,7 @@ class StageRunner:
         if self.is_last and call.loss is not None and call.schedule != "gpipe":
             self.recomputed_microbatches = 0  # Its backward follows at once: nothing to save.
         self._call = call
+        self._on_cpu = device.type == "cpu"
         self._module = module
         # A builtin stage has no hooks, so going through `__call__` would only take time.
         self._function = module.forward if traits.builtin else module
@@ -163,7 +164,7 @@ class StageRunner:
         undo.bind(self.bindings)
         if call.task_generators and context.traits.may_draw:
             self._generator(task.index * call.stages + context.index).activate(undo)
-        if context.device.type != "cpu":
+        if not self._on_cpu:
             # One of autograd's own threads would wait for the lock that this one holds.
             torch_compat.keep_backward_in_thread(undo)
             if context.layer_seed is not None:
@@ -245,8 +246,10 @@ class StageRunner:
                 half = partial(backward_to_inputs, roots, gradients, leaves)
                 self._postponed[microbatch] = undoing(self._in_backward, microbatch, half)
             else:
-                whole = partial(torch.autograd.backward, roots, gradients)
+                whole = partial(torch_compat.run_backward, roots, gradients)
                 undoing(self._in_backward, microbatch, whole)
+        for _, leaf in pending.inputs:
+            cuts.release_source(leaf)  # Or the sender's activations would outlive its backward.
         return [(source, leaf.grad) for source, leaf in pending.inputs]
 
     def backward_weights(self, microbatch: int) -> None:
@@ -263,7 +266,7 @@ class StageRunner:
         call, context = self._call, self.context
         if call.task_generators and not context.traits.builtin:
             self._generator(~(microbatch * call.stages + context.index)).activate(undo)
-        if accelerator.has_streams(context.device):
+        if not self._on_cpu:
             torch_compat.keep_backward_in_thread(undo)  # The worker is the device's thread.
         try:
             if not call.state.autocasting:
