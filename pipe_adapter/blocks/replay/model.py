@@ -15,8 +15,9 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.huggingface.settings import output_settings, without_cache
-from pipe_adapter.blocks.replay.forward import NotSentError, ReplayState, StageForward
-from pipe_adapter.blocks.replay.needs import Needs
+from pipe_adapter.blocks.replay.access import NotSentError
+from pipe_adapter.blocks.replay.forward import StageForward
+from pipe_adapter.blocks.replay.needs import Needs, ReplayState
 from pipe_adapter.blocks.replay.ownership import Ownership
 from pipe_adapter.blocks.replay.rehearsal import Rehearsal, leaf_on
 from pipe_adapter.blocks.replay.transcript import Transcript

@@ -1,9 +1,10 @@
 """What has to travel over each cut, as the ranks learn it from one another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipe_adapter.blocks.replay.module_state import Place
-from pipe_adapter.blocks.replay.ownership import Weight
+from pipe_adapter.blocks.replay.ownership import Ownership, Weight
 from pipe_adapter.blocks.replay.transcript import CutKey
 
 _REMEMBERED_CUTS = 4096  # A model that drops layers at random takes ever new routes.
@@ -37,3 +38,17 @@ class Needs:
             stage < borrower and not any(stage < lender < borrower for lender in weight.stages)
             for borrower in self.borrowers[weight.name]
         )
+
+
+@dataclass
+class ReplayState:
+    """What a rank's stages keep from one forward to the next."""
+
+    ownership: Ownership
+    own_stages: Sequence[int] = ()
+    needs: Needs = field(default_factory=Needs)
+    """What all ranks know. It stays the same during a call, so that recomputation repeats."""
+    news: Needs = field(default_factory=Needs)
+    """What this rank has found since they last spoke."""
+    left: dict[str, set[tuple[str, str]]] = field(default_factory=dict)
+    """The attributes that each unit sets, as (module, attribute)."""

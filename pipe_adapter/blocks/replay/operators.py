@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipe_adapter._utils.undo import Binding
+from pipe_adapter.batch.recorder import LossRecorder
 
 HOOK = "a forward hook"
 
@@ -80,11 +81,7 @@ def packing_unwatched() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(pack, hooks[1])
 
 
-@contextmanager
-def suspended(mode: TorchFunctionMode) -> Iterator[None]:
-    """Take ``mode`` off torch's stack if it is on top, so that operators cost what they did."""
-    if torch.overrides._get_current_function_mode() is mode:
-        with torch.overrides._pop_mode_temporarily():
-            yield
-    else:
-        yield
+def loss_recorder() -> list[TorchFunctionMode]:
+    """The mode that watches for a loss, if it is on top of torch's stack. Blocks do without it."""
+    mode = torch.overrides._get_current_function_mode()
+    return [mode] if isinstance(mode, LossRecorder) else []

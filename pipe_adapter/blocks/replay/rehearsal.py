@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,11 +16,12 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks.replay import operators
 from pipe_adapter.blocks.replay.arguments import Arguments, contents, differences
 from pipe_adapter.blocks.replay.errors import refusal, refuse_gradient
-from pipe_adapter.blocks.replay.forward import ReplayState, StageForward
+from pipe_adapter.blocks.replay.forward import StageForward
 from pipe_adapter.blocks.replay.module_state import ModuleState
+from pipe_adapter.blocks.replay.needs import ReplayState
 from pipe_adapter.blocks.replay.ownership import Unit
 from pipe_adapter.blocks.replay.placeholder import operands
-from pipe_adapter.blocks.replay.transcript import CutKey, Transcript
+from pipe_adapter.blocks.replay.transcript import Transcript
 from pipe_adapter.stage.randomness import python_generators
 from pipe_adapter.stage.snapshot import equality
 
@@ -34,6 +35,7 @@ class Rehearsal(StageForward):
         self, state: ReplayState, stage: int, received: Transcript, route: int, *, caching: bool
     ) -> None:
         super().__init__(state, stage, received, route)
+        self._access.sends_all = True
         self._caching = caching
         self._is_past_cut = False
         self._made: list[tuple[weakref.ref[Tensor], str]] = []
@@ -95,15 +97,11 @@ class Rehearsal(StageForward):
                 if not equality(buffer, before):
                     buffer.detach().copy_(before)
 
-    def _needed(self, cut: CutKey) -> None:
-        return None
-
-    def _use(self, tensors: Iterable[Tensor], user: str) -> None:
-        if not (self._is_past_cut or self._log.replaying):
+    def _go_live(self) -> None:
+        if not self._is_past_cut:
             self._is_past_cut, at_cut = True, ModuleState(self._state.ownership.modules)
             changed = self._state.news.changed.setdefault(self._stage, set())
             self._undo.later(lambda: changed.update(place for place, _ in at_cut.changes()))
-        super()._use(tensors, user)
 
     def _record(self, name: str, result: Any, known: Sequence[Any], written: Any = ()) -> None:
         if name == operators.HOOK:
@@ -152,11 +150,11 @@ class Rehearsal(StageForward):
             weight = self._weights.find(tensor)
             if weight and self._stage not in weight.stages and weight not in unit.weights:
                 if min(weight.stages) < self._stage:
-                    self._use_weights([weight], unit.name)
+                    self._access.use_weights([weight], unit.name)
                     continue
             elif not tensor.is_meta:
                 if (number := self._log.source_of(tensor)) is not None:
-                    self._used.add(number)
+                    self._access.used.add(number)
                 continue
             raise refusal(
                 f"{unit.name} reads {weight.name if weight else 'a tensor'}, which has no values "
