@@ -7,7 +7,6 @@ needlessly, and is taken again after an interrupt.
 
 import threading
 from collections.abc import Callable, Iterable, MutableMapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -41,8 +40,8 @@ class Undo(list[tuple[Any, ...]]):
 
     def unwind(self) -> None:
         while self:
-            function, *args = self[-1]
-            function(*args)
+            step = self[-1]
+            step[0](*step[1:])
             self.pop()
 
 
@@ -82,8 +81,10 @@ class Lock:
     def release(self) -> None:
         if self.owner == threading.get_ident():
             self.owner = None
-        with suppress(RuntimeError):
+        try:  # noqa: SIM105  (`suppress` would cost more than the lock.)
             self._lock.release()
+        except RuntimeError:
+            pass
 
 
 def _put(table: MutableMapping[str, Any], key: str, value: Any) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -92,31 +91,30 @@ class Fingerprint:
         self._modules = modules
         self._classes = list(map(type, modules))
         self._states = list(map(vars, modules))
-        tables = [table for module in modules for table in torch_compat.tables_of(module)]
-        self._empty = [table for table in tables if not table]
-        self._views = [table.values() for table in self._states + tables if table]
-        self._lengths = list(map(len, self._views))
-        self._chosen = [
-            (name == "training" or name not in torch_compat.MODULE_INTERNALS)
-            and matters(module, value)
-            for module in modules
-            for name, value in vars(module).items()
-        ] + [True] * sum(map(len, tables))
-        self._values = list(self._current_values())
         self._global_hooks = torch_compat.has_global_hooks()
         # A TorchScript module's tables are views of its C++ state, made anew each time.
         self._is_blind = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        tables = [] if self._is_blind else [t for m in modules for t in torch_compat.tables_of(m)]
+        self._empty = [table for table in tables if not table]
+        self._filled = self._states + [table for table in tables if table]
+        self._lengths = list(map(len, self._filled))
+        places = [(table, key) for table in tables for key in table] + [
+            (state, name)
+            for module, state in zip(modules, self._states, strict=True)
+            for name in state.keys() - torch_compat.MODULE_INTERNALS | {"training"}
+            if matters(module, state.get(name))
+        ]
+        self._tables = [table for table, _ in places]
+        self._keys = [key for _, key in places]
+        self._values = list(map(dict.get, self._tables, self._keys))
 
     def matches(self) -> bool:
         return (
             not self._is_blind
             and not any(self._empty)
-            and list(map(len, self._views)) == self._lengths
+            and list(map(len, self._filled)) == self._lengths
             and list(map(type, self._modules)) == self._classes
             and all(map(is_, map(vars, self._modules), self._states))
-            and all(map(is_, self._current_values(), self._values))
+            and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
             and torch_compat.has_global_hooks() == self._global_hooks
         )
-
-    def _current_values(self) -> Iterable[Any]:
-        return compress(chain.from_iterable(self._views), self._chosen)

@@ -11,7 +11,7 @@ import torch
 from pipe_adapter._utils import torch_compat
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ThreadState:
     grad: bool
     inference: bool
@@ -21,20 +21,21 @@ class ThreadState:
     variables: contextvars.Context
     """Run another thread's work with ``variables.copy().run``."""
     kernels: tuple[Any, ...]
-    """Which kernels torch may choose. These hold for the process, so workers have them anyway."""
+    """For recomputation: which kernels torch may choose. That holds for the whole process."""
 
     @classmethod
     def capture(cls, devices: Iterable[torch.device]) -> "ThreadState":
         """This thread's settings, as far as they bear on ``devices``."""
         kinds = {"cpu", *(device.type for device in devices)}
+        grad = torch.is_grad_enabled()
         return cls(
-            grad=torch.is_grad_enabled(),
+            grad=grad,
             inference=torch.is_inference_mode_enabled(),
             autocast={kind: torch_compat.autocast_dtype(kind) for kind in kinds},
             autocast_cache=torch.is_autocast_cache_enabled(),
             default_device=torch_compat.default_device(),
             variables=contextvars.copy_context(),
-            kernels=torch_compat.kernel_choices(),
+            kernels=torch_compat.kernel_choices() if grad else (),
         )
 
     @property
