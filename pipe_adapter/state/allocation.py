@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from pipe_adapter._utils.torch_compat import buffer_slots, is_persistent, parameter_slots
 from pipe_adapter._utils.undo import Undo
 from pipe_adapter.blocks.huggingface.empty import complete_empty_model
+from pipe_adapter.blocks.layout import with_descendants
+from pipe_adapter.blocks.pipeline import pipeline_of
 from pipe_adapter.keys.renaming import join, some
 from pipe_adapter.pipe import Pipe
 from pipe_adapter.split.devices import CPU, physical
@@ -56,7 +58,10 @@ def allocate(model: nn.Module, tensors: Collection[Tensor], undo: Undo) -> None:
 def _devices(model: nn.Module) -> dict[nn.Module, torch.device]:
     devices: dict[nn.Module, torch.device] = {}
     for pipe in model.modules():  # A pipe within another comes later, and has the last word.
-        if isinstance(pipe, Pipe):
+        if (pipeline := pipeline_of(pipe)) is not None:
+            found = with_descendants(pipeline.model, pipeline.layout.modules)
+            devices.update({module: physical(device) for module, device in found.items()})
+        elif isinstance(pipe, Pipe):
             for stage, device in reversed(list(zip(pipe.partitions, pipe.devices, strict=True))):
                 devices.update(dict.fromkeys(stage.modules(), physical(device)))
     return devices
