@@ -6,8 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipe_adapter import schedules
+
 MASK = "mask"
-PIPELINE_ONLY = ("batch", "stages", "balance", "chunks", "checkpoint", "backward")
+PER_RIVAL = ("checkpoint", "schedule", "rng")  # Settings that a rival's label may override.
+PIPELINE_ONLY = ("batch", "stages", "balance", "chunks", "backward", *PER_RIVAL)
 
 
 class Unavailable(Exception):
@@ -25,6 +28,8 @@ class Case:
     devices: list[str]
     chunks: int
     checkpoint: str
+    schedule: str
+    rng: str
     backward: bool
     rivals: list[str]
     baseline: str | None
@@ -45,8 +50,21 @@ class Case:
 
     @property
     def microbatches(self) -> int:
-        """How many pieces ``Tensor.chunk`` makes of the batch, which may be fewer than asked."""
+        """How many micro-batches ``Tensor.chunk`` makes, which may be fewer than asked."""
         return -(-self.batch // self.microbatch_rows)
+
+    def stages(self) -> tuple[list[int], list[int]]:
+        """The balance that ``schedule`` runs, and each stage's place in ``devices``.
+
+        Two schedules need two stages on a device, so they cut each stage in half.
+        """
+        places = range(len(self.balance))
+        if self.schedule not in ("interleaved", "zero_bubble_v"):
+            return self.balance, list(places)
+        if min(self.balance) < 2:
+            raise Unavailable(f"schedule={self.schedule} needs two layers or more in each stage")
+        halves = [half for size in self.balance for half in (size - size // 2, size // 2)]
+        return halves, schedules.layout(self.schedule, places, 2)
 
     def settings(self) -> dict[str, Any]:
         """The settings that give this case again."""
@@ -83,8 +101,7 @@ class Case:
 class Trial:
     """All that one process needs to set a rival up."""
 
-    case: Case
-    checkpoint: str | None
+    case: Case  # With the rival's own settings.
     threads: int
     rank: int
     rendezvous: str  # A file:// URL, new for each start, that the rival's processes share.

@@ -12,9 +12,10 @@ from multiprocessing.connection import Connection
 import torch
 from torch import Tensor
 
-from pipe_adapter.bench.case import Job, Trial
+from pipe_adapter._utils import accelerator
+from pipe_adapter.bench.case import Job, Trial, Unavailable
 from pipe_adapter.bench.memory import Memory, gpus_among, measure_memory
-from pipe_adapter.bench.rivals import Rival, Unavailable
+from pipe_adapter.bench.rivals import Rival
 
 
 class Failed(Exception):
@@ -26,6 +27,9 @@ class Requests:
         self._setup = rival.setup
         self._trial = trial
         self._case = trial.case
+        # A process of one stage must not start up the other stages' GPUs.
+        own = trial.case.devices[trial.rank : trial.rank + 1 if rival.process_per_stage else None]
+        self._gpus = gpus_among(own)
 
     @cached_property
     def _job(self) -> Job:
@@ -51,11 +55,11 @@ class Requests:
         return elapsed
 
     def memory(self) -> Memory:
-        return measure_memory(self._setup, self._trial)
+        return measure_memory(self._setup, self._trial, self._gpus)
 
     def _clock(self) -> float:
-        for gpu in gpus_among(self._case.devices):
-            torch.cuda.synchronize(gpu)
+        for gpu in self._gpus:
+            accelerator.synchronize(gpu)
         return time.perf_counter()
 
 

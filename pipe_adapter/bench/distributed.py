@@ -1,6 +1,7 @@
 """Rivals with a process for each stage: ``DistributedPipe``, and torch's pipelining by hand."""
 
 from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -10,8 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import pipe_adapter
+from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.bench.case import Job, Trial, Unavailable
+from pipe_adapter.bench.jobs import data_of, model_of, pipe_options
 from pipe_adapter.bench.workloads import WORKLOADS
 from pipe_adapter.split.balance import cut
 from pipe_adapter.split.devices import physical
@@ -19,17 +22,11 @@ from pipe_adapter.split.layers import named_layers
 from pipe_adapter.stage.skip import skippables_in
 
 
-def distributed_pipe(schedule: str, trial: Trial) -> Job:
-    case = trial.case
+def distributed_pipe(trial: Trial, schedule: str | None = None) -> Job:
+    case = replace(trial.case, schedule=schedule or trial.case.schedule)
+    balance, _ = case.stages()
     model, x, target, loss_fn = _start(trial)
-    pipe = pipe_adapter.DistributedPipe(
-        model,
-        case.balance,
-        devices=case.devices,
-        chunks=case.chunks,
-        checkpoint=trial.checkpoint or "never",
-        schedule=schedule,
-    )
+    pipe = pipe_adapter.DistributedPipe(model, balance, devices=case.devices, **pipe_options(case))
     return Job(partial(pipe.train_step, x, target=target, loss_fn=loss_fn), pipe)
 
 
@@ -37,7 +34,7 @@ def by_hand(schedule: str, trial: Trial) -> Job:
     """The least that torch's pipelining needs: fixed shapes, no checks, the loss on one rank."""
     case, rank, stages = trial.case, trial.rank, len(trial.case.balance)
     model, x, target, loss_fn = _start(trial)
-    if trial.checkpoint != "never":
+    if case.checkpoint != "never":
         raise Unavailable("it does not recompute; give it the checkpoint mode 'never'")
     if case.batch % case.chunks or case.chunks < stages or skippables_in(model):
         raise Unavailable("it needs equal chunks, no fewer than stages, and no skip connections")
@@ -66,19 +63,16 @@ def by_hand(schedule: str, trial: Trial) -> Job:
 
 def _start(trial: Trial) -> tuple[nn.Sequential, Tensor, Tensor, Any]:
     """Join the process group, and make the model, the input, the target and the loss function."""
-    case, workload = trial.case, WORKLOADS[trial.case.model]
+    case = trial.case
     device = physical(torch.device(case.devices[trial.rank]))
     if TORCH_VERSION < (2, 10):
         raise Unavailable("it needs torch 2.10 or later")
     if not case.backward:
         raise Unavailable("only its training step is measured")
-    if device.type == "cuda":
-        if len(set(case.devices)) < len(case.devices):
-            raise Unavailable("it needs a GPU for each stage")
-        torch.cuda.set_device(device)
+    if accelerator.has_streams(device) and len(set(case.devices)) < len(case.devices):
+        raise Unavailable("it needs a GPU for each stage")
+    accelerator.select(device)
     if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        size = len(case.balance)
+        backend, size = accelerator.collective_backend(device), len(case.balance)
         dist.init_process_group(backend, trial.rendezvous, world_size=size, rank=trial.rank)
-    x, target = workload.make_data(case.batch, case.sizes)
-    return workload.make_model(case.sizes), x.to(device), target.to(device), workload.loss
+    return model_of(case), *data_of(case, [device]), WORKLOADS[case.model].loss

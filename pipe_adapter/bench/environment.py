@@ -10,16 +10,18 @@ from pathlib import Path
 import torch
 
 from pipe_adapter import __version__
+from pipe_adapter._utils import accelerator
 
 _VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "MKL_NUM_THREADS", "KMP_BLOCKTIME")
 
 
 def describe_environment() -> dict[str, str]:
     found = {"pipe-adapter": __version__, "torch": str(torch.__version__)}
-    for library in ("fairscale", "torchgpipe"):
+    for library in ("fairscale", "torchgpipe", "transformers", "accelerate"):
         with suppress(metadata.PackageNotFoundError):
             found[library] = metadata.version(library)
-    gpus = [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())]
+    devices = (torch.device(accelerator.kind(), index) for index in range(accelerator.count()))
+    gpus = [accelerator.name(device) for device in devices if accelerator.has_streams(device)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     found |= {
         "python": platform.python_version(),

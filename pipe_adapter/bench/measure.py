@@ -9,10 +9,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from pipe_adapter.bench.agreement import check_agreement
-from pipe_adapter.bench.case import Case
+from pipe_adapter.bench.case import Case, Unavailable
 from pipe_adapter.bench.child import Failed
+from pipe_adapter.bench.labels import find_rival, labels
 from pipe_adapter.bench.results import Outcome, Row
-from pipe_adapter.bench.rivals import Unavailable, find_rival, labels, reference_for
+from pipe_adapter.bench.rivals import reference_for
 from pipe_adapter.bench.runner import Runner
 from pipe_adapter.bench.workloads import WORKLOADS
 
@@ -74,7 +75,7 @@ def _check(outcome: Outcome, progress: Progress) -> dict[str, float | None]:
     split_statistics = workload and workload.batch_norm and case.microbatches > 1
     differences: dict[str, float | None] = {}
     for label in labels(case):
-        if split_statistics and find_rival(case.model, label)[0].whole_batch:
+        if split_statistics and find_rival(case, label)[0].whole_batch:
             differences[label] = None
             outcome.notes.append(
                 f"{label} is unchecked: its batch norm sees the whole batch, a pipeline's does not."

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from pipe_adapter.bench.case import Job, Trial
-from pipe_adapter.bench.rivals import Unavailable
+from pipe_adapter._utils import accelerator
+from pipe_adapter.bench.case import Job, Trial, Unavailable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _SMALL_BYTES = 16 << 10
@@ -73,25 +73,24 @@ class CpuMeter:
         return int(found[1]) << 10
 
 
-class CudaMeter:
+class GpuMeter:
     """torch's own count of allocated bytes, summed over the GPUs."""
 
-    def __init__(self, gpus: Sequence[str]) -> None:
-        torch.cuda.init()
+    def __init__(self, gpus: Sequence[torch.device]) -> None:
         self._gpus = gpus
 
     def restart(self) -> int:
         gc.collect()
         for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
-        return sum(map(torch.cuda.memory_allocated, self._gpus))
+            accelerator.reset_peak(gpu)
+        return sum(map(accelerator.allocated_bytes, self._gpus))
 
     def peak(self) -> int:
-        return sum(map(torch.cuda.max_memory_allocated, self._gpus))
+        return sum(map(accelerator.peak_bytes, self._gpus))
 
 
-def gpus_among(devices: Sequence[str]) -> list[str]:
-    return sorted({device for device in devices if device.startswith("cuda")})
+def gpus_among(devices: Sequence[str]) -> list[torch.device]:
+    return list(filter(accelerator.has_streams, map(torch.device, dict.fromkeys(devices))))
 
 
 def _rehearse(setup: Callable[[Trial], Job], trial: Trial) -> None:
@@ -117,11 +116,12 @@ def _rehearse(setup: Callable[[Trial], Job], trial: Trial) -> None:
             return
 
 
-def measure_memory(setup: Callable[[Trial], Job], trial: Trial) -> Memory:
+def measure_memory(
+    setup: Callable[[Trial], Job], trial: Trial, gpus: Sequence[torch.device]
+) -> Memory:
     """Call this in a new process: it slows the allocator down for good."""
-    gpus = gpus_among(trial.case.devices)
     gc.freeze()  # Each collection would walk all of torch's objects.
-    meter = CudaMeter(gpus) if gpus else CpuMeter()
+    meter = GpuMeter(gpus) if gpus else CpuMeter()
     _rehearse(setup, trial)
     floor = meter.restart()
 

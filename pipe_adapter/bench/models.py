@@ -1,10 +1,9 @@
-"""Models to measure, each a flat ``nn.Sequential`` that can be cut between any two layers.
+"""Models to measure. Every one takes one tensor, with the batch first.
 
-Every model takes one tensor with the batch first and passes one tensor from layer to layer,
+All but :func:`llama` are a flat ``nn.Sequential`` that passes one tensor from layer to layer,
 which is all that the old Pipes accept.
 """
 
-import time
 from collections.abc import Generator, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -17,6 +16,23 @@ from torch import Tensor, nn
 def mlp(layers: int = 4, width: int = 8) -> nn.Sequential:
     """Linear layers, by default so small that a step's time is all overhead."""
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+
+
+class ResidualBlock(nn.Module):
+    """A class of the user's own, of which a pipe can assume nothing."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+def custom(layers: int = 32, width: int = 64) -> nn.Sequential:
+    """Many small blocks, so that whatever a call spends on each module shows."""
+    return nn.Sequential(*(ResidualBlock(width) for _ in range(layers)))
 
 
 def encoder(
@@ -76,6 +92,22 @@ def transformer(
         *(CausalBlock(width, heads, hidden, dropout) for _ in range(layers)),
         nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab)),
     )
+
+
+def llama(
+    layers: int = 8, width: int = 64, heads: int = 4, hidden: int = 256, vocab: int = 1024
+) -> nn.Module:
+    """transformers' own ``LlamaForCausalLM``, with random weights and ``layers`` blocks."""
+    transformers = import_module("transformers")
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        num_attention_heads=heads,
+        intermediate_size=hidden,
+        vocab_size=vocab,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
 
 
 def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -177,33 +209,3 @@ def unet(
         layers.append(up(skip.pop).isolate(spaces[level]))
         layers.append(_double_conv(3 * width << level, width << level))
     return nn.Sequential(*layers, nn.Conv2d(width, classes, 1))
-
-
-class _Sleep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: float, backward: float) -> Tensor:
-        time.sleep(forward)
-        ctx.seconds = backward
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        time.sleep(ctx.seconds)
-        return grads[0], None, None
-
-
-class Wait(nn.Module):
-    """Take a fixed time for each call and leave the cores free, as a stage on a GPU would."""
-
-    def __init__(self, forward_ms: float, backward_ms: float) -> None:
-        super().__init__()
-        self.seconds = (forward_ms / 1000, backward_ms / 1000)
-        self.scale = nn.Parameter(torch.ones(()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Sleep.apply(x * self.scale, *self.seconds)
-
-
-def waiting(layers: int = 4, forward_ms: float = 20.0, backward_ms: float = 40.0) -> nn.Sequential:
-    """Layers that only wait, so that a step's time shows the schedule alone."""
-    return nn.Sequential(*(Wait(forward_ms, backward_ms) for _ in range(layers)))

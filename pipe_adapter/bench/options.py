@@ -10,10 +10,12 @@ from typing import Any
 from pipe_adapter.bench.case import MASK
 from pipe_adapter.bench.documents import BadInput, unknown
 from pipe_adapter.bench.workloads import WORKLOADS
+from pipe_adapter.schedules import SCHEDULES
 from pipe_adapter.split.balance import as_list, whole_number
+from pipe_adapter.split.options import CHECKPOINT_MODES
 
-CHECKPOINT_MODES = ("always", "except_last", "never")
 MODELS = (*WORKLOADS, MASK)
+MOST_LAYERS = 10_000
 
 # A reader takes a JSON value or a flag's text, and the name to blame.
 Reader = Callable[[Any, str], Any]
@@ -94,6 +96,8 @@ OPTIONS = {
     "devices": Option(list_of(lambda value, _: value), "one for each stage (default: the GPUs)"),
     "chunks": Option(list_of(count), "micro-batches; each of a list is a case", [4]),
     "checkpoint": Option(one_of(*CHECKPOINT_MODES), "of rivals that name none", "except_last"),
+    "schedule": Option(one_of(*SCHEDULES), "of our train_step rivals that name none", "1f1b"),
+    "rng": Option(one_of("stage", "layer"), "of our rivals that name none", "stage"),
     "backward": Option(switch, "run backward too", True),
     "rivals": Option(list_of(text), "such as train-step:never,fairscale (default: all)"),
     "baseline": Option(text, "the rival that ratios are against (default: fairscale, else plain)"),
@@ -120,7 +124,11 @@ def read_sizes(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in defaults:
             raise unknown(f"{model} size", name, defaults)
     readers: dict[type, Reader] = {int: count, float: amount, tuple: list_of(count)}
-    return {
+    sizes = {
         name: readers[type(default)](given.get(name, default), f"the size {name}")
         for name, default in defaults.items()
     }
+    for name in {"layers", "depth", "blocks"}.intersection(sizes):
+        if (sum(sizes[name]) if name == "blocks" else sizes[name]) > MOST_LAYERS:
+            raise _bad(f"the size {name}", f"at most {MOST_LAYERS:,} in all", sizes[name])
+    return sizes

@@ -55,10 +55,12 @@ def _cells(outcome: Outcome, row: Row) -> Cells:
         "rival": row.rival,
         "threads": str(row.threads),
         "median": _duration(row.median),
+        "best": _duration(row.best),
         "spread": _number(figures["spread"], ".0%"),
         "samples/s" if pipelined else "masks/s": _number(figures["samples_per_second"], ",.1f"),
         "per layer": _duration(per_layer) if per_layer and pipelined else "",
         "speed-up": _number(figures["speedup"], ".2f") + "x",
+        "by best": _number(figures["best_speedup"], ".2f") + "x",
         "of ideal": _number(figures["share_of_ideal"], ".1%"),
         **_memory_cells(row, outcome.baseline(), pipelined),
     }
@@ -74,8 +76,6 @@ def format_outcome(outcome: Outcome) -> str:
     if outcome.rows:
         lines.append(_table([_cells(outcome, row) for row in outcome.rows]))
         lines.append(f"  Ratios are against {outcome.baseline().rival}.{_agreement(outcome)}")
-    if ideal := outcome.ideal_seconds():
-        lines.append(f"  The ideal pipeline takes {_duration(ideal)}.")
     lines += [f"  FAILED {rival}: {reason}" for rival, reason in outcome.failed.items()]
     return "\n".join(lines)
 

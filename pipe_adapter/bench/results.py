@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pipe_adapter import schedules
 from pipe_adapter._utils.files import replacing
 from pipe_adapter.bench.case import MASK, Case
 from pipe_adapter.bench.documents import BadInput, read_document
+from pipe_adapter.bench.labels import find_rival, full_label
 from pipe_adapter.bench.memory import Memory
 from pipe_adapter.bench.options import OPTIONS, amount, count, list_of, read_options, text
-from pipe_adapter.bench.rivals import find_rival, full_label
 from pipe_adapter.bench.workloads import WORKLOADS
 
 FORMAT = "pipe-adapter bench results"
@@ -22,7 +23,7 @@ VERSION = 1
 class Row:
     """One rival in one case."""
 
-    rival: str  # With its checkpoint mode, if it has one: "fairscale:never".
+    rival: str  # Its full label: "fairscale:never".
     threads: int
     seconds: list[float]  # Of one step, in each round.
     difference: float | None  # From the reference; None if it cannot be compared.
@@ -31,6 +32,10 @@ class Row:
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+    @property
+    def best(self) -> float:
+        return min(self.seconds)
 
     @property
     def quartiles(self) -> tuple[float, float]:
@@ -59,34 +64,44 @@ class Outcome:
     def baseline(self) -> Row:
         """The rival that was asked for if it ran, else fairscale, else the plain model."""
         case = self.case
-        asked = case.baseline and full_label(case.model, case.baseline, case.checkpoint)
+        asked = case.baseline and full_label(case, case.baseline)
         usual = ("fairscale", "plain") if case.pipelined else ("torch",)
         return max(
             self.rows,
             key=lambda row: (row.rival == asked, *(row.rival.startswith(name) for name in usual)),
         )
 
-    def ideal_seconds(self) -> float | None:
-        """The step of a perfect pipeline, if the layers' own time is known."""
-        case, workload = self.case, WORKLOADS.get(self.case.model)
-        if not workload or not workload.layer_seconds:
+    def ideal_seconds(self, row: Row) -> float | None:
+        """The rival's step if only its layers took time, where their time is known."""
+        rival, case = find_rival(self.case, row.rival)
+        workload = WORKLOADS.get(case.model)
+        if not workload or not workload.layer_ms or rival.whole_batch:
             return None
-        layer = workload.layer_seconds(case.sizes, case.backward)
-        # With equal stages this is chunks + stages - 1 ticks.
-        return layer * (sum(case.balance) + (case.microbatches - 1) * max(case.balance))
+        balance, places = case.stages()
+        layer, count = workload.layer_ms(case.sizes), case.microbatches
+        times = [schedules.StageTimes(*(size * ms / 1000 for ms in layer)) for size in balance]
+        name = case.schedule if "schedule" in rival.takes else "gpipe"
+        order = (
+            schedules.training(name, tuple(places), count)
+            if case.backward
+            else schedules.forward_only(len(places), count)
+        )
+        return schedules.simulate(order, places, times).step
 
     def figures(self, row: Row) -> dict[str, float | None]:
         """Everything that follows from the row's samples."""
-        case, ideal = self.case, self.ideal_seconds()
-        whole = find_rival(case.model, row.rival)[0].whole_batch
+        case, ideal = self.case, self.ideal_seconds(row)
+        whole = find_rival(case, row.rival)[0].whole_batch
         calls = sum(case.balance) * (1 if whole else case.microbatches)
         return {
             "median_seconds": row.median,
+            "best_seconds": row.best,
             "spread": row.spread,
             "samples_per_second": case.batch / row.median,
             "seconds_per_layer": row.median / calls,
             "speedup": self.baseline().median / row.median,
-            "share_of_ideal": ideal / row.median if ideal and not whole else None,
+            "best_speedup": self.baseline().best / row.best,
+            "share_of_ideal": ideal / row.median if ideal else None,
         }
 
 
@@ -146,7 +161,8 @@ def read_results(path: Path) -> Results:
 
 def _case(stored: dict[str, Any]) -> Case:
     values = read_options({key: value for key, value in stored.items() if key in OPTIONS})
-    implied: dict[str, Any] = {"baseline": None}
+    # Earlier files have no schedule and no rng.
+    implied = {key: OPTIONS[key].default for key in ("baseline", "schedule", "rng")}
     if values["model"] == MASK:
         implied |= {key: OPTIONS[key].default for key in ("checkpoint", "backward")}
         implied |= {"batch": 1, "balance": [1], "chunks": [1]}

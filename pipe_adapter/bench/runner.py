@@ -19,8 +19,8 @@ from pipe_adapter._utils.torch_compat import LATE_IMPORTS
 from pipe_adapter.bench import child
 from pipe_adapter.bench.case import Case, Trial
 from pipe_adapter.bench.child import Failed
+from pipe_adapter.bench.labels import find_rival
 from pipe_adapter.bench.memory import Memory
-from pipe_adapter.bench.rivals import find_rival
 
 
 def _context() -> Any:
@@ -36,7 +36,7 @@ class Runner:
     """A started rival. Its requests raise ``Unavailable`` or ``Failed``; then close it."""
 
     def __init__(self, case: Case, label: str, threads: int) -> None:
-        rival, checkpoint = find_rival(case.model, label)
+        rival, case = find_rival(case, label)
         self.threads = threads
         self._folder = tempfile.TemporaryDirectory(prefix="pipe-adapter-bench-")
         self._processes: dict[Any, Any] = {}  # By connection.
@@ -44,7 +44,7 @@ class Runner:
         context = _context()
         for rank in range(len(case.balance) if rival.process_per_stage else 1):
             ours, theirs = context.Pipe()
-            trial = Trial(case, checkpoint, threads, rank, rendezvous)
+            trial = Trial(case, threads, rank, rendezvous)
             process = context.Process(target=child.serve, args=(theirs, rival, trial), daemon=True)
             process.start()
             theirs.close()

@@ -1,16 +1,21 @@
 """Turn a settings file and flags into cases. Whatever can be refused is refused here."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pipe_adapter._utils import accelerator
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.bench.case import MASK, PIPELINE_ONLY, Case
 from pipe_adapter.bench.documents import BadInput, read_document, unknown
-from pipe_adapter.bench.options import CHECKPOINT_MODES, OPTIONS, read_options, read_sizes, text
-from pipe_adapter.bench.rivals import full_label, rivals_for
+from pipe_adapter.bench.labels import full_label, labels, parse_label
+from pipe_adapter.bench.options import OPTIONS, read_options, read_sizes, text
+from pipe_adapter.bench.rivals import default_rivals, rivals_for
 from pipe_adapter.bench.workloads import WORKLOADS
+from pipe_adapter.blocks.finding import find_blocks
 from pipe_adapter.split.balance import even_balance
 from pipe_adapter.split.devices import parse_devices
 
@@ -61,8 +66,9 @@ def _expand(given: Settings) -> list[Case]:
     values["devices"] = _devices(values["devices"], stages)
     values["threads"] = sorted(set(values["threads"] or _thread_counts(stages)))
     values["rivals"] = _rivals(model, values["rivals"])
-    _check_baseline(values)
-    return [Case(**values | {"chunks": chunks}) for chunks in values["chunks"]]
+    cases = [Case(**values | {"chunks": chunks}) for chunks in values["chunks"]]
+    _check_baseline(cases[0])
+    return cases
 
 
 def _mask_layout(given: Settings) -> dict[str, Any]:
@@ -80,11 +86,7 @@ def _layout(values: Settings, given: Settings) -> dict[str, Any]:
             f"chunks is {max(values['chunks'])}, but batch is only {batch}.\n"
             "Use fewer chunks or a larger batch."
         )
-    try:
-        layers = len(WORKLOADS[model].make_model(sizes))
-    except (AssertionError, OverflowError, RuntimeError, TypeError, ValueError) as error:
-        raise BadInput(f"cannot build {model} with the sizes {sizes}: {error}") from None
-
+    layers = _count_layers(model, sizes)
     balance = values["balance"] or even_balance(layers, values["stages"])
     if sum(balance) != layers:
         raise BadInput(
@@ -97,16 +99,29 @@ def _layout(values: Settings, given: Settings) -> dict[str, Any]:
     return {"batch": batch, "stages": len(balance), "balance": balance}
 
 
+def _count_layers(model: str, sizes: Settings) -> int:
+    workload = WORKLOADS[model]
+    try:
+        # On the meta device, any width is quick. torch 1.13 cannot make it the default.
+        with torch.device("meta") if TORCH_VERSION >= (2, 0) else nullcontext():
+            built = workload.make_model(sizes)
+    except ModuleNotFoundError as error:
+        raise BadInput(f"{model} needs {error.name}.\nRun: pip install {error.name}") from None
+    except Exception as error:  # Each library has its own way to refuse a size.
+        raise BadInput(f"cannot build {model} with the sizes {sizes}: {error}") from None
+    return len(built if workload.sequential else find_blocks(built))
+
+
 def _devices(given: list[Any] | None, stages: int) -> list[str]:
-    gpus = min(torch.cuda.device_count(), stages)
-    default = [f"cuda:{s * gpus // stages}" if gpus else f"cpu:{s}" for s in range(stages)]
+    gpus = min(accelerator.default_count(), stages)
+    default = [s * gpus // stages if gpus else f"cpu:{s}" for s in range(stages)]
     try:
         devices = parse_devices(given or default, stages)
     except (IndexError, TypeError, ValueError) as error:
         raise BadInput(f"bad devices: {error}") from None
     for device in devices:
-        if device.type not in ("cpu", "cuda"):
-            raise BadInput(f"devices names '{device}', but only 'cpu' and 'cuda' can be timed.")
+        if device.type != "cpu" and not accelerator.has_streams(device):
+            raise BadInput(f"devices names '{device}', but only the CPU and GPUs can be timed.")
     return [str(device) for device in devices]
 
 
@@ -116,27 +131,18 @@ def _thread_counts(stages: int) -> list[int]:
 
 
 def _rivals(model: str, given: list[str] | None) -> list[str]:
-    labels = given or [name for name, rival in rivals_for(model).items() if rival.default]
-    for label in labels:
-        _check_label(model, label)
+    chosen = given or default_rivals(model)
+    for label in chosen:
+        parse_label(model, label)
     # The plain model's time belongs beside every figure.
-    if model != MASK and not any(label.startswith("plain") for label in labels):
-        return ["plain", *labels]
-    return labels
+    if model != MASK and not any(label.startswith("plain") for label in chosen):
+        return ["plain", *chosen]
+    return chosen
 
 
-def _check_label(model: str, label: str) -> None:
-    name, colon, mode = label.partition(":")
-    if name not in rivals_for(model):
-        raise unknown("rival", name, rivals_for(model))
-    if colon and not rivals_for(model)[name].pipeline:
-        raise BadInput(f"the rival {name} has no checkpoint mode.\nWrite {name!r}, not {label!r}.")
-    if colon and mode not in CHECKPOINT_MODES:
-        raise unknown(f"checkpoint mode for {name}", mode, CHECKPOINT_MODES)
-
-
-def _check_baseline(values: Settings) -> None:
-    model, baseline, mode = values["model"], values["baseline"], values["checkpoint"]
-    labels = [full_label(model, label, mode) for label in values["rivals"]]
-    if baseline is not None and not {baseline, f"{baseline}:{mode}"} & set(labels):
-        raise unknown("baseline", baseline, labels)
+def _check_baseline(case: Case) -> None:
+    if case.baseline is None:
+        return
+    known = case.baseline.partition(":")[0] in rivals_for(case.model)
+    if not known or full_label(case, case.baseline) not in labels(case):
+        raise unknown("baseline", case.baseline, labels(case))

@@ -11,6 +11,7 @@ from typing import Any
 from pipe_adapter.bench.case import Case
 from pipe_adapter.bench.documents import BadInput
 from pipe_adapter.bench.environment import describe_environment
+from pipe_adapter.bench.labels import labels
 from pipe_adapter.bench.measure import measure
 from pipe_adapter.bench.options import OPTIONS, switch
 from pipe_adapter.bench.plot import check_plot, save_plot
@@ -21,12 +22,14 @@ from pipe_adapter.bench.report import (
     format_outcome,
 )
 from pipe_adapter.bench.results import Outcome, Results, read_results, write_results
-from pipe_adapter.bench.rivals import labels
 from pipe_adapter.bench.settings import Settings, make_cases, read_settings
 from pipe_adapter.cli.main import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "example: pipe-adapter bench --model unet --rivals train-step:never,fairscale"
+    )
     parser.add_argument("settings", nargs="?", type=Path, help="a JSON file; flags override it")
     for key, option in OPTIONS.items():
         default = option.default[0] if isinstance(option.default, list) else option.default

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 import pipe_adapter
-from pipe_adapter.bench import rivals
+from pipe_adapter.bench import jobs, rivals
 from pipe_adapter.bench.case import Job
 
 BLOCK = 8 << 20
 
 
 def wrong_gradient(trial):
-    job = rivals.plain(trial)
+    job = jobs.plain(trial)
     job.model[1].bias.register_hook(lambda grad: grad * 1.01)
     return job
 
@@ -42,7 +42,7 @@ def behind_shims(name, trial):
 
 
 def best_on_three_threads(trial):
-    job = rivals.plain(trial)
+    job = jobs.plain(trial)
 
     def step():
         time.sleep(0 if torch.get_num_threads() == 3 else 0.1)
@@ -75,7 +75,7 @@ def _join(rendezvous, rank):
 def two_processes(trial):
     """Each process reports only its own stage's gradients, and the last one the loss."""
     _join(trial.rendezvous, trial.rank)
-    job = rivals.plain(trial)
+    job = jobs.plain(trial)
     job.model[2:].requires_grad_(trial.rank == 1)
     job.model[:2].requires_grad_(trial.rank == 0)
 

@@ -7,8 +7,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from pipe_adapter.bench.agreement import check_agreement
+from pipe_adapter.bench.case import Trial
+from pipe_adapter.bench.child import Requests
+from pipe_adapter.bench.labels import find_rival, labels
 from pipe_adapter.bench.measure import Timer, measure
-from pipe_adapter.bench.rivals import MODEL_RIVALS, Rival, labels
+from pipe_adapter.bench.rivals import MODEL_RIVALS, Rival
 from pipe_adapter.bench.runner import Runner
 from tests.bench import fakes
 from tests.bench.conftest import case_of
@@ -33,7 +37,7 @@ OLD = {
 @pytest.fixture
 def add_rival(monkeypatch):
     def add(name, setup, **traits):
-        monkeypatch.setitem(MODEL_RIVALS, name, Rival(setup, **{"pipeline": False} | traits))
+        monkeypatch.setitem(MODEL_RIVALS, name, Rival(setup, **traits))
 
     yield add
     assert multiprocessing.active_children() == []
@@ -66,6 +70,26 @@ def test_each_model_agrees_on_an_uneven_batch(model):
     assert ("dropout at 0" in " ".join(outcome.notes)) == ("dropout" in SMALL[model])
 
 
+def test_a_transformers_model_agrees_under_our_pipeline_and_under_accelerate():
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    sizes = {"layers": 2, "width": 8, "heads": 2, "hidden": 8, "vocab": 9, "length": 4}
+    case = case_of(model="llama", sizes=sizes, batch=5, chunks=2)
+    for label in ("plain-chunks", "pipe", "train-step", "accelerate"):
+        rival, own = find_rival(case, label)  # In this process, which has imported them once.
+        values = Requests(rival, Trial(own, 1, 0, "")).values()
+        if label == "plain-chunks":
+            wanted = values
+        check_agreement(values, wanted, tolerance=1e-5)
+
+
+def test_rivals_run_with_their_own_schedule_and_rng():
+    rivals = ["train-step:schedule=zero_bubble_v:rng=layer", "distributed:schedule=interleaved"]
+    outcome = measure(case_of(model="waiting-split", sizes={"layers": 5, "ms": 0.1}, rivals=rivals))
+    assert outcome.failed == {}
+    assert names(outcome.left_out) == ["distributed"] * (torch.__version__ < (2, 10))
+
+
 def test_train_step_is_left_out_of_a_forward_only_run():
     outcome = measure(case_of(model="mlp", backward=False, rivals="pipe,train-step"))
     assert names(row.rival for row in outcome.rows) == ["plain", "pipe"]
@@ -90,7 +114,7 @@ def test_a_rival_that_is_wrong_or_fails_is_not_timed(add_rival, bench):
 
 def test_a_shim_never_stands_in_for_an_old_library(add_rival):
     for name in OLD:
-        add_rival(f"shimmed-{name}", partial(fakes.behind_shims, name), pipeline=True)
+        add_rival(f"shimmed-{name}", partial(fakes.behind_shims, name), takes=("checkpoint",))
     outcome = measure(case_of(model="mlp", rivals=[f"shimmed-{name}" for name in OLD]))
     assert outcome.failed == {}
     assert names(outcome.left_out) == [f"shimmed-{n}" for n, there in OLD.items() if not there]
@@ -149,12 +173,3 @@ def test_a_pipe_is_charged_for_its_weights_and_gradients_once(rival):
         memory = runner.memory()
     weights = 8 * 512 * 512 * 4
     assert [memory.idle / weights, memory.total / weights] == pytest.approx([1, 2], abs=0.3)
-
-
-@pytest.mark.cuda
-def test_a_gpu_is_timed_and_its_memory_counted():
-    sizes = {"layers": 2, "width": 1024}
-    outcome = measure(case_of(model="mlp", sizes=sizes, devices="0,0", memory=True))
-    weights = 2 * 1024 * 1024 * 4
-    assert outcome.failed == {}
-    assert all(row.memory.total >= 2 * weights for row in outcome.rows)

@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from pipe_adapter.bench import models
+from pipe_adapter.bench import models, waiting
 
 
 def test_the_default_resnet_has_the_parameters_of_resnet_50():
@@ -29,7 +29,17 @@ def test_the_unet_is_the_same_with_any_library_of_skips(library):
 def test_waiting_layers_wait_once_in_each_direction(monkeypatch):
     waits = []
     monkeypatch.setattr(time, "sleep", waits.append)
-    model = models.waiting(2, forward_ms=20, backward_ms=40)
+    model = waiting.waiting(2, forward_ms=20, backward_ms=40)
     model(torch.tensor([3.0])).backward()
     assert waits == [0.02, 0.02, 0.04, 0.04]
     assert [float(p.grad) for p in model.parameters()] == [3.0, 3.0]
+
+
+def test_a_split_layer_waits_for_its_weights_gradient_only_when_that_is_asked_for(monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    model, x = waiting.waiting_split(1, ms=1000), torch.ones(1, requires_grad=True)
+    torch.autograd.grad(model(x), x)
+    assert sum(waits) == 2
+    model(x).backward()
+    assert sum(waits) == 2 + 3

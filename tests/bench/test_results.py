@@ -23,7 +23,7 @@ def line_of(rival, text):
 def test_the_table_gives_each_figure_against_fairscale():
     table = format_outcome(outcome_of(SECONDS))
     assert line_of("pipe:never", table) == (
-        "pipe:never 1 4.00 ms 75% 8,000.0 250.0 us 2.50x 1.0 (100%) 4.0 (40%) 0.0"
+        "pipe:never 1 4.00 ms 3.00 ms 75% 8,000.0 250.0 us 2.50x 3.00x 1.0 (100%) 4.0 (40%) 0.0"
     )
     assert "against fairscale:except_last" in table
 
@@ -48,6 +48,13 @@ def test_the_share_of_the_ideal_pipeline(settings, ideal):
     outcome = outcome_of(seconds, model="waiting", chunks=16, devices=["cpu"] * 4, **settings)
     shares = [outcome.figures(row)["share_of_ideal"] for row in outcome.rows]
     assert shares == [None, pytest.approx(0.5)]
+
+
+def test_each_schedule_has_its_own_ideal():
+    seconds = {"train-step:never": [1.0], "train-step:never:schedule=zero_bubble_v": [1.0]}
+    outcome = outcome_of(seconds, model="waiting-split", stages=4, chunks=8, devices=["cpu"] * 4)
+    # 1F1B idles for 3 whole steps of a stage, and the V only for 3 forwards of a half stage.
+    assert [outcome.ideal_seconds(row) for row in outcome.rows] == pytest.approx([0.66, 0.51])
 
 
 def test_results_survive_the_file(tmp_path):

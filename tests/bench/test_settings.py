@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipe_adapter.bench.documents import BadInput
+from pipe_adapter.bench.labels import find_rival, labels
 from pipe_adapter.bench.options import OPTIONS
-from pipe_adapter.bench.rivals import MASK_RIVALS, MODEL_RIVALS, labels
+from pipe_adapter.bench.rivals import MASK_RIVALS, MODEL_RIVALS
 from pipe_adapter.bench.settings import make_cases, read_settings
 from pipe_adapter.bench.workloads import WORKLOADS
 from tests.bench.conftest import case_of
+from tests.support import needs_torch
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +35,41 @@ def test_flags_override_cases_and_cases_override_the_rest(tmp_path):
 def test_a_rival_may_have_its_own_checkpoint_mode_and_the_plain_model_is_added():
     case = case_of(model="mlp", rivals="train-step:never,fairscale,fairscale:except_last")
     assert labels(case) == ["plain", "train-step:never", "fairscale:except_last"]
+
+
+def test_a_schedule_and_rng_go_to_the_rivals_that_have_them():
+    rivals = "pipe,fairscale,train-step,train-step:rng=stage:never:schedule=1f1b"
+    case = case_of(model="mlp", rivals=rivals, schedule="gpipe", rng="layer")
+    assert labels(case)[1:] == [
+        "pipe:except_last:rng=layer",
+        "fairscale:except_last",
+        "train-step:except_last:schedule=gpipe:rng=layer",
+        "train-step:never:schedule=1f1b:rng=stage",
+    ]
+    assert [find_rival(case, label)[1].rng for label in labels(case)[3:]] == ["layer", "stage"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "stages"),
+    [
+        ("zero_bubble", ([3, 2], [0, 1])),
+        ("interleaved", ([2, 1, 1, 1], [0, 1, 0, 1])),
+        ("zero_bubble_v", ([2, 1, 1, 1], [0, 1, 1, 0])),
+    ],
+)
+def test_a_schedule_that_needs_two_stages_on_a_device_halves_them(schedule, stages):
+    assert case_of(model="mlp", sizes={"layers": 5}, schedule=schedule).stages() == stages
+
+
+@needs_torch(2, 0)
+def test_listing_a_wide_model_allocates_nothing(bench):
+    assert bench("--model", "mlp", "--size", "width=10000000", "--list")[0] == 0
+
+
+def test_a_model_whose_library_is_missing_says_what_to_install(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, printed = bench("--model", "llama")
+    assert (status, printed.splitlines()[-1]) == (2, "Run: pip install transformers")
 
 
 @pytest.mark.parametrize(
@@ -72,10 +110,17 @@ def test_the_number_of_microbatches_is_torchs(chunks, spare):
         ({"stages": 3, "balance": [2, 2]}, "stages is 3, but balance is [2, 2]"),
         ({"balance": [2, 3]}, "covers 5 layers, but this mlp has 4"),
         ({"devices": ["cpu"]}, "2 stages need 2 devices"),
-        ({"devices": "meta,meta"}, "only 'cpu' and 'cuda' can be timed"),
+        ({"devices": "meta,meta"}, "only the CPU and GPUs can be timed"),
         ({"rivals": ["fairscal"]}, "Did you mean 'fairscale'?"),
         ({"rivals": ["pipe:sometimes"]}, "unknown checkpoint mode for pipe 'sometimes'"),
         ({"rivals": ["plain:never"]}, "plain has no checkpoint mode"),
+        ({"rivals": ["pipe:schedule=gpipe"]}, "pipe has no schedule"),
+        ({"rivals": ["train-step:schedule=v"]}, "unknown schedule for train-step 'v'"),
+        ({"rivals": ["train-step:chunks=2"]}, "unknown setting for train-step 'chunks'"),
+        ({"rivals": ["accelerate"]}, "unknown mlp rival 'accelerate'"),
+        ({"sizes": {"layers": 10**9}}, "the size layers must be at most 10,000"),
+        ({"model": "unet", "sizes": {"depth": 10**9}}, "the size depth must be at most 10,000"),
+        ({"model": "resnet", "sizes": {"blocks": [6000, 6000]}}, "blocks must be at most 10,000"),
         ({"rivals": ["pipe"], "baseline": "pipe:never"}, "unknown baseline 'pipe:never'"),
         ({"baseline": "fairscal"}, "unknown baseline 'fairscal'"),
         ({"model": "mask", "chunks": 2}, "chunks means nothing for the mask"),
@@ -135,6 +180,8 @@ def test_a_broken_file_is_explained(tmp_path, content, message):
 def test_each_shipped_settings_file_is_valid_and_documented(path):
     description, each = read_settings(path)
     assert description
+    if each[0].get("model") == "llama":
+        pytest.importorskip("transformers")
     assert make_cases(each, {})
     assert path.name in (ROOT / "docs/bench.md").read_text(encoding="utf-8")
 
