@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pipe_adapter._utils import accelerator
 from pipe_adapter.bench.case import Job, Trial, Unavailable
-from pipe_adapter.bench.memory import Memory, gpus_among, measure_memory
+from pipe_adapter.bench.memory import MemoryUse, gpus_among, measure_memory
 from pipe_adapter.bench.rivals import Rival
 
 
@@ -54,7 +54,7 @@ class Requests:
         _wait_until_idle()
         return elapsed
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryUse:
         return measure_memory(self._setup, self._trial, self._gpus)
 
     def _clock(self) -> float:

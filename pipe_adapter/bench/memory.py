@@ -21,7 +21,7 @@ _PROBE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     """Bytes."""
 
     activations: int  # The most that a step adds to the weights, the gradients and the batch.
@@ -118,7 +118,7 @@ def _rehearse(setup: Callable[[Trial], Job], trial: Trial) -> None:
 
 def measure_memory(
     setup: Callable[[Trial], Job], trial: Trial, gpus: Sequence[torch.device]
-) -> Memory:
+) -> MemoryUse:
     """Call this in a new process: it slows the allocator down for good."""
     gc.freeze()  # Each collection would walk all of torch's objects.
     meter = GpuMeter(gpus) if gpus else CpuMeter()
@@ -137,4 +137,4 @@ def measure_memory(
     with_gradients = meter.restart()
     job.step()
     activations = meter.peak() - with_gradients
-    return Memory(max(activations, 0), max(total - floor, 0), max(idle - floor, 0))
+    return MemoryUse(max(activations, 0), max(total - floor, 0), max(idle - floor, 0))

@@ -11,7 +11,7 @@ from pipe_adapter._utils.files import replacing
 from pipe_adapter.bench.case import MASK, Case
 from pipe_adapter.bench.documents import BadInput, read_document
 from pipe_adapter.bench.labels import find_rival, full_label
-from pipe_adapter.bench.memory import Memory
+from pipe_adapter.bench.memory import MemoryUse
 from pipe_adapter.bench.options import OPTIONS, amount, count, list_of, read_options, text
 from pipe_adapter.bench.workloads import WORKLOADS
 
@@ -27,7 +27,7 @@ class Row:
     threads: int
     seconds: list[float]  # Of one step, in each round.
     difference: float | None  # From the reference; None if it cannot be compared.
-    memory: Memory | None = None
+    memory: MemoryUse | None = None
 
     @property
     def median(self) -> float:
@@ -181,5 +181,7 @@ def _row(stored: dict[str, Any]) -> Row:
         count(stored["threads"], "threads"),
         seconds,
         None if difference is None else amount(difference, "difference"),
-        Memory(*(int(amount(memory[f.name], f.name)) for f in fields(Memory))) if memory else None,
+        MemoryUse(*(int(amount(memory[f.name], f.name)) for f in fields(MemoryUse)))
+        if memory
+        else None,
     )

@@ -20,7 +20,7 @@ from pipe_adapter.bench import child
 from pipe_adapter.bench.case import Case, Trial
 from pipe_adapter.bench.child import Failed
 from pipe_adapter.bench.labels import find_rival
-from pipe_adapter.bench.memory import Memory
+from pipe_adapter.bench.memory import MemoryUse
 
 
 def _context() -> Any:
@@ -58,9 +58,9 @@ class Runner:
         """The seconds that ``steps`` steps take."""
         return max(self._ask("time", steps))
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryUse:
         """Ask a new runner, and ask it nothing else."""
-        return Memory(*map(sum, zip(*map(astuple, self._ask("memory")), strict=True)))
+        return MemoryUse(*map(sum, zip(*map(astuple, self._ask("memory")), strict=True)))
 
     def close(self) -> None:
         for process in self._processes.values():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pipe_adapter.bench.memory import Memory
+from pipe_adapter.bench.memory import MemoryUse
 from pipe_adapter.bench.results import Outcome, Results, Row
 from pipe_adapter.bench.settings import make_cases
 from pipe_adapter.cli.main import main
@@ -19,7 +19,7 @@ def case_of(**settings):
 def outcome_of(seconds, **settings):
     """An outcome with made-up samples. A rival's peak memory is 1 MiB for each millisecond."""
     rows = [
-        Row(rival, 1, samples, 0.0, Memory(MIB, round(samples[0] * 1000) * MIB, 0))
+        Row(rival, 1, samples, 0.0, MemoryUse(MIB, round(samples[0] * 1000) * MIB, 0))
         for rival, samples in seconds.items()
     ]
     return Outcome(case_of(**{"model": "mlp"} | settings), rows)
