@@ -33,6 +33,8 @@ class DeviceModule(ModuleType):
         # For each device, the state of the dropout inside recurrent layers. See recurrent.py.
         self.rnn_states: dict[int, Tensor] = {}
 
+    _initialized = True  # Without it, torch.utils.checkpoint does not save the generator.
+
     empty_cache = staticmethod(torch.accelerator.empty_cache)
     memory_allocated = staticmethod(torch.accelerator.memory_allocated)
     max_memory_allocated = staticmethod(torch.accelerator.max_memory_allocated)
