@@ -27,9 +27,7 @@ from pipe_adapter.cli.main import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "example: pipe-adapter bench --model unet --rivals train-step:never,fairscale"
-    )
+    parser.epilog = "example: pipe-adapter bench --model unet --rivals train-step:never,fairscale"
     parser.add_argument("settings", nargs="?", type=Path, help="a JSON file; flags override it")
     for key, option in OPTIONS.items():
         default = option.default[0] if isinstance(option.default, list) else option.default

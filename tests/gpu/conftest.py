@@ -5,8 +5,10 @@ import torch
 
 from tests.gpu.machine import COUNT, KIND, SIMULATED
 
-if not COUNT:
-    pytest.exit("torch sees no GPU. To run the kit on the simulator: make test-sim", returncode=2)
+
+def pytest_configure():
+    if not COUNT:
+        raise pytest.UsageError("torch sees no GPU. To use the simulator: make test-sim")
 
 
 @pytest.fixture(autouse=True)
