@@ -1,7 +1,7 @@
 """The one-process pipeline."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -176,16 +176,9 @@ class Pipe(Pipeline):
         clipping.clip_(gradients, max_norm, total)
         return total
 
-    @contextmanager
-    def trace(self) -> Iterator[Trace]:
+    def trace(self) -> AbstractContextManager[Trace]:
         """Record every task. The result has ``summary()``, ``save(path)`` and ``spans``."""
-        outer, trace = self._engine.trace, Trace(self.devices)
-        self._engine.trace = trace
-        try:
-            yield trace
-        finally:
-            trace.close()
-            self._engine.trace = outer
+        return self._engine.tracing()
 
     # How a call is split, run and joined. The old dialects override these.
 

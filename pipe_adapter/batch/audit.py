@@ -96,8 +96,10 @@ class Audit:
         if {(True, False), (False, True)} <= self._sum_verdicts:
             self._doubts.add(SCALED_SUM)
         if not self._is_told:
-            for doubt in sorted(self._doubts):
+            for doubt in sorted(self._doubts - self._checks.failed):
                 warn(doubt)
+                if doubt is _OWN_LOSS:  # It holds for every step of this model.
+                    self._checks.failed.add(doubt)
         if self.missed_by_replicas or not (self._is_ragged or all(map(self._fit, self._sizes))):
             warn(_MISCOUNTED)
         for number, (key, found) in enumerate(self._counts.items()):

@@ -23,6 +23,8 @@ def follow(record: Record, batch: Split, index: int, slot: Hashable, value: Any)
 
     What has come through layers may have changed. That shows when the counts are checked.
     """
+    if value is None:
+        return
     own = tree.tensors(_part(batch.pieces[index], slot), objects=False)
     others = tree.tensors(_part(batch.pieces[index - 1], slot), objects=False)
     arrived = tree.tensors(value, objects=False)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -79,39 +80,55 @@ def precise_sum(tensor: Tensor) -> Tensor:
     return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
-def declared(loss_fn: Any) -> dict[str, Any]:
-    """The settings of a loss that derives from one of torch's, for when its work cannot be seen.
+@dataclass(frozen=True)
+class Declared:
+    """What a ``loss_fn`` says of itself, if it is one of torch's losses or derives from one.
 
-    That is so if it is written by hand or scripted, or compiled by a torch older than 2.7.
+    It serves where the loss's work cannot be seen, as in a scripted one, or need not be.
     """
+
+    reduction: str | None = None
+    over_classes: bool = False
+    ignore_index: int | None = None
+    weight: Tensor | None = None
+    is_stock: bool = False
+    """Whether it runs torch's code and no other."""
+    is_compiled: bool = False
+
+
+def declared(loss_fn: Any) -> Declared:
     given: dict[str, Any] = {}
-    compiled = False
+    is_compiled, is_stock = False, True
     while True:
         if isinstance(loss_fn, functools.partial):
+            is_stock &= not loss_fn.args
             given, loss_fn = loss_fn.keywords | given, loss_fn.func
-        elif getattr(loss_fn, "__name__", None) in ("forward", "__call__") and inspect.ismethod(
-            loss_fn
-        ):
+        elif inspect.ismethod(loss_fn) and loss_fn.__name__ == "forward":
             loss_fn = loss_fn.__self__
         elif (inner := _compiled(loss_fn)) is not None:
-            loss_fn, compiled = inner, True
+            loss_fn, is_compiled = inner, True
         else:
-            return _settings(loss_fn, given) | {"compiled": compiled}
-
-
-def _settings(loss_fn: Any, given: dict[str, Any]) -> dict[str, Any]:
+            break
     if inspect.isfunction(loss_fn) and loss_fn in LOSSES:
         over_classes = LOSSES[loss_fn][0] in _OVER_CLASSES
-        return given | {"reduction": reduction_of(given), "over_classes": over_classes}
+    elif names := _torch_bases(loss_fn):
+        over_classes = any(name in _CLASS_MODULES for name in names)
+        given = {name: getattr(loss_fn, name) for name in _SETTINGS if hasattr(loss_fn, name)}
+        is_stock &= type(loss_fn).__module__ == nn.MSELoss.__module__
+        is_stock &= "forward" not in vars(loss_fn) and not torch_compat.has_hooks(loss_fn)
+    else:
+        return Declared(is_compiled=is_compiled)
+    ignored, weight = given.get("ignore_index"), given.get("weight")
+    return Declared(reduction_of(given), over_classes, ignored, weight, is_stock, is_compiled)
+
+
+def _torch_bases(loss_fn: Any) -> list[str]:
     if isinstance(loss_fn, torch.jit.ScriptModule):
         name = getattr(loss_fn, "original_name", "")
-        names = [name] if name.endswith("Loss") and hasattr(nn, name) else []
-    else:
-        names = [c.__name__ for c in type(loss_fn).__mro__ if c.__module__ == nn.MSELoss.__module__]
-    if not names:
-        return {}
-    given = {name: getattr(loss_fn, name) for name in _SETTINGS if hasattr(loss_fn, name)}
-    return given | {"over_classes": any(name in _CLASS_MODULES for name in names)}
+        return [name] if name.endswith("Loss") and hasattr(nn, name) else []
+    return [
+        cls.__name__ for cls in type(loss_fn).__mro__ if cls.__module__ == nn.MSELoss.__module__
+    ]
 
 
 def _compiled(loss_fn: Any) -> Any:

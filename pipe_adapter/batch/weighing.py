@@ -58,7 +58,7 @@ class BatchLoss:
         self._declared = torch_losses.declared(loss_fn)
         reduction = loss_reduction
         if reduction is None and loss_weight is not None:
-            reduction = "sum" if self._declared.get("reduction") == "sum" else None
+            reduction = "sum" if self._declared.reduction == "sum" else None
         check_options(loss_fn, loss_weight, reduction, loss_scale, has_target=target is not None)
         self._batch = batch
         self._checks = checks
@@ -76,7 +76,9 @@ class BatchLoss:
         # transformers' losses divide their sums by this.
         self._constants = [n for n in [keywords.get("num_items_in_batch")] if isinstance(n, int)]
         is_all = len(batch.pieces) == 1 and replicas is None
-        self._is_watched = not (is_all or loss_reduction == "sum" or self._has_host_weights())
+        self._is_watched = not (
+            is_all or loss_reduction == "sum" or self._has_host_weights() or self._is_known()
+        )
         self._lock = threading.Lock()
         self._recorders: dict[int, LossRecorder] = {}
         self._counts: dict[Hashable, Tensor | None] = {}
@@ -150,6 +152,22 @@ class BatchLoss:
         with self._lock:
             self._share_totals()
 
+    def _is_known(self) -> bool:
+        """Whether the loss is torch's own and its shares are plain, which saves watching it."""
+        loss, targets = self._declared, self._targets
+        if not loss.is_stock or self._has_own_weights or loss.reduction == "batchmean":
+            return False
+        if loss.reduction == "sum" or (loss.weight is None and not loss.over_classes):
+            return True
+        if loss.weight is not None or self._replicas is not None or not _are_labels(targets):
+            return False
+        if any(target.device.type != "cpu" for target in targets):
+            return False
+        counts = [int(torch_losses.count_labels(t, loss.ignore_index, None)) for t in targets]
+        if all(counts):
+            self._weigh_by(counts)
+        return all(counts)
+
     # Computing and reading a micro-batch's loss.
 
     def _compute(self, index: int, output: Any, target: Any) -> tuple[Tensor, Record | None]:
@@ -165,7 +183,7 @@ class BatchLoss:
             sources.follow(record, self._batch, index, sources.INPUTS, output)
         sources.follow(record, self._batch, index, sources.TARGET, target)
         recorder = LossRecorder(record)
-        is_opaque = not SEES_COMPILED_CODE and self._declared.get("compiled")
+        is_opaque = not SEES_COMPILED_CODE and self._declared.is_compiled
         with nullcontext() if is_opaque else recorder:
             loss = self._loss_fn(output, target)
         return checked_loss(loss), recorder.read()
@@ -211,13 +229,13 @@ class BatchLoss:
         """A cross entropy whose mean could not be seen is taken to be over its target's labels."""
         settings = self._declared
         if (
-            settings.get("over_classes")
-            and settings.get("reduction", "mean") == "mean"
+            settings.over_classes
+            and settings.reduction == "mean"
             and not (found.means or found.by_rows or found.sums or found.divides_by_rows)
             and not record.has_shifted_labels
-            and all(isinstance(t, Tensor) and not t.is_floating_point() for t in self._targets)
+            and _are_labels(self._targets)
         ):
-            weight, ignored = settings.get("weight"), settings.get("ignore_index")
+            weight, ignored = settings.weight, settings.ignore_index
             targets = self._targets
             if weight is not None:
                 targets = [self._fetched(weight.device, target) for target in targets]
@@ -259,9 +277,7 @@ class BatchLoss:
     def _adds_up(self, found: Reading) -> bool:
         if self._reduction is not None:
             return self._reduction == "sum"
-        return self._declared.get("reduction") == "sum" and not (
-            found.means or found.divides_by_rows
-        )
+        return self._declared.reduction == "sum" and not (found.means or found.divides_by_rows)
 
     def _scaled(self, factor: Tensor) -> Tensor:
         scale = self._scale
@@ -328,6 +344,10 @@ def _rows(batch: Split, targets: Sequence[Any]) -> list[int]:
         own = [microbatch.count_rows(target, batch.batch_dim, batch.dims) for target in targets]
         rows = rows if None in own else own
     return rows if any(rows) else [1] * len(rows)
+
+
+def _are_labels(targets: Sequence[Any]) -> bool:
+    return all(isinstance(t, Tensor) and not t.is_floating_point() for t in targets)
 
 
 def _share_of(mean: Mean, total: Any, loss: Tensor) -> Tensor:

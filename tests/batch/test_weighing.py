@@ -388,9 +388,10 @@ def test_the_models_own_loss(wrap, items, options):
 def test_an_own_loss_by_hand_says_how_it_was_weighed(loss_fn):
     model = nn.Sequential(*layers(), Head(loss_fn, lambda x: x))
     pipe = Pipe(model, [2, 2], devices=WORKER_EACH, chunks=4)
+    pipe.train_step(inputs(), labels=LABELS, loss_reduction="mean")
     with pytest.warns(UserWarning, match="averaged by their rows"):
         pipe.train_step(inputs(), labels=LABELS)
-    pipe.train_step(inputs(), labels=LABELS, loss_reduction="mean")
+    pipe.train_step(inputs(), labels=LABELS)  # Only once.
 
 
 @pytest.mark.parametrize(
