@@ -157,17 +157,12 @@ class Pipe(Pipeline):
         options.check_not_shadowed(self, loss_reduction, loss_scale)
         batch = self._split(inputs, kwargs, target)
         checks = self._engine.checks
-        loss = BatchLoss(
-            batch, checks, loss_fn, loss_weight, loss_reduction, loss_scale, fetch=self._fetch
-        )
+        loss = BatchLoss(batch, checks, loss_fn, loss_weight, loss_reduction, loss_scale)
         run = TrainingRun(self._engine, stages, self._call(batch, loss))
         with _explaining_masks(batch, kwargs):
             total = torch_compat.never_compiled(run.run)()
         batch.finish()
         return total
-
-    def _fetch(self, tensor: Tensor) -> Tensor:
-        return self._engine.transport.send(tensor, self._engine.homes[-1]).receive()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of all stages' gradients, and return it, on the last device."""

@@ -104,7 +104,9 @@ class Audit:
             warn(_MISCOUNTED)
         for number, (key, found) in enumerate(self._counts.items()):
             zero = torch.zeros_like(next(iter(found.values())))
-            counts = torch.stack([found.get(index, zero) for index in range(len(self._rows))])
+            counts = torch.stack(
+                [found.get(i, zero).to(zero.device) for i in range(len(self._rows))]
+            )
             ahead = expected.get(key)
             if ahead is None:
                 holds = are_proportional(counts, self._rows)

@@ -254,7 +254,7 @@ class BatchLoss:
         share: Number = 1.0
         own: dict[Node, Number] = {}
         if not self._adds_up(found):
-            share = self._weights[index] / at_least_one(totals[None])
+            share = _near(loss, self._weights[index] / at_least_one(totals[None]))
             own = dict.fromkeys(found.sums if self._reduction is None else (), 1.0)
             for key, mean in found.means.items():
                 if key in totals:
@@ -271,7 +271,7 @@ class BatchLoss:
             loss = lineage.replay(found.nodes, changes)
         precise = _precise(loss)
         if isinstance(share, Tensor):
-            return _scalar(loss), share.to(loss.device, precise)
+            return _scalar(loss), share.to(precise)
         return _scalar(loss), torch.full((), share, dtype=precise, device=loss.device)
 
     def _adds_up(self, found: Reading) -> bool:
@@ -353,9 +353,10 @@ def _are_labels(targets: Sequence[Any]) -> bool:
 def _share_of(mean: Mean, total: Any, loss: Tensor) -> Tensor:
     """With no count at all this is infinite, and the loss NaN, as the plain model's is."""
     divisor: Any = mean.divisor.value
+    total = total.to(divisor.device)
     if mean.divisor is not mean.count:
         total = lineage.replay(lineage.ancestors(mean.divisor), [(mean.count, lambda _: total)])
-    return at_least_one(divisor).to(loss.device, _precise(loss)) / total
+    return (at_least_one(divisor).to(_precise(loss)) / total).to(loss.device)
 
 
 def _is_penalty(output: Any, term: Term) -> bool:
@@ -379,8 +380,14 @@ def _silence_if(empty: Tensor, loss: Tensor, output: Any) -> Tensor:
 
 
 def _weighted_sum(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    losses, factors = (torch.stack(column) for column in zip(*parts, strict=True))
+    last = parts[-1][0]  # A model that drops layers at random may end on any device.
+    losses, factors = (torch.stack([_near(last, t) for t in c]) for c in zip(*parts, strict=True))
     return (losses * factors).sum().to(losses.dtype)
+
+
+def _near(tensor: Tensor, value: Any) -> Any:
+    is_elsewhere = isinstance(value, Tensor) and value.device != tensor.device
+    return value.to(tensor.device) if is_elsewhere else value
 
 
 def _precise(loss: Tensor) -> torch.dtype:

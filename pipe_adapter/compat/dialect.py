@@ -117,7 +117,8 @@ class Dialect(Pipe):
 
 
 def _is_torchs_own(named: tuple[str, nn.Module]) -> bool:
-    return type(named[1]).forward.__module__.startswith(("torch.", "pipe_adapter.compat."))
+    home = str(getattr(named[1].forward, "__module__", None))
+    return home.startswith(("torch.nn.", "pipe_adapter.compat."))
 
 
 def _is_square(tensor: Tensor) -> bool:
