@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from pipe_adapter.state import full_state_dict as full_state_dict
     from pipe_adapter.state import load_checkpoint as load_checkpoint
     from pipe_adapter.state import save_checkpoint as save_checkpoint
+    from pipe_adapter.verification.api import verify as verify
 
 __version__ = "0.1.0"
 
@@ -59,6 +60,7 @@ _HOMES = {
     "trace": "blocks.api",
     "train_step": "blocks.api",
     "uninstall": "compat.hook",
+    "verify": "verification.api",
 }
 __all__ = [*_HOMES, "skip"]
 

@@ -34,13 +34,15 @@ def recomputed(
     args: Any,
     kwargs: dict[str, Any],
     function: Callable[..., Any] | None = None,
+    modules: list[nn.Module] | None = None,
 ) -> Any:
     """Return ``module(*args, **kwargs)``, with its activations dropped until backward.
 
-    ``function`` is what to call, if not ``module`` itself.
+    ``function`` is what to call, if not ``module`` itself. ``modules`` are those whose state the
+    second run is to see as it was, if not all in ``module``.
     """
     stage, function = task.stage, function or module
-    modules = list(module.modules())
+    modules = modules or list(module.modules())
     if not stage.traits.builtin:
         if stage.traits.scripted:
             _warn_kept(task, "a TorchScript module's state cannot be restored")
