@@ -17,12 +17,17 @@ _DEVICES = "PIPE_ADAPTER_CPU_DEVICES"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--cpu] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--cpu] [--verify] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
     parser.epilog = "example: pipe-adapter run --cpu train.py --epochs 1"
     parser.add_argument(
         "--cpu",
         action="store_true",
         help=f"try a GPU script without a GPU: pretend that there are 4, or ${_DEVICES}",
+    )
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="compare each pipe with the plain model on its first batch, and stop if they differ",
     )
     parser.add_argument(
         "-m", dest="module", action="store_true", help="the target is a module, as in python -m"
@@ -41,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
         raise CommandError("name what to run, for example: pipe-adapter run train.py --epochs 3")
     program = [sys.executable, "-m", words[0]] if args.module else _program(words[0])
     try:
-        return _become([*program, *words[1:]], _environment(args.cpu))
+        return _become([*program, *words[1:]], _environment(args.cpu, args.verify))
     except OSError as error:
         raise CommandError(
             f"cannot start {words[0]}: {error.strerror}.\n"
@@ -66,7 +71,7 @@ def _program(target: str) -> list[str]:
     )
 
 
-def _environment(cpu: bool) -> dict[str, str]:
+def _environment(cpu: bool, verify: bool) -> dict[str, str]:
     environment = dict(os.environ)
     # An empty entry would put the working directory on the path.
     inherited = environment.get("PYTHONPATH")
@@ -78,6 +83,8 @@ def _environment(cpu: bool) -> dict[str, str]:
         environment |= {"PIPE_ADAPTER_CPU": "1", _DEVICES: count}
         notice = f"pretending that there are {count} GPU(s). Each is a CPU worker."
         print(f"pipe-adapter run: {notice}", file=sys.stderr, flush=True)
+    if verify:
+        environment["PIPE_ADAPTER_VERIFY"] = "1"
     return environment
 
 

@@ -82,7 +82,7 @@ class Decoder(FairseqIncrementalDecoder):
             most = max(len(prev_output_tokens) // _LEAST_ROWS, 1)
             self._steps.chunks = min(self.model.chunks, most)
             logits = self._steps(value, run=search.run)
-            search.end_step()
+            search.end_step(len(prev_output_tokens))
         return (logits.to(prev_output_tokens.device),)
 
     def reorder_incremental_state(self, state: dict[str, Any], new_order: Tensor) -> None:

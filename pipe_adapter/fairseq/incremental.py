@@ -47,8 +47,10 @@ class _AttentionCache:
         self._written.append(_Rows(size, state))
         return state
 
-    def end_step(self) -> None:
+    def end_step(self, size: int) -> None:
         self._unread, self._written = deque(self._written), []
+        while self.size() > size:  # `run --verify` tries a pipe's first call out beforehand.
+            self._unread.popleft()
 
     def size(self) -> int:
         return sum(rows.size for rows in self._unread)
@@ -90,14 +92,15 @@ class Search:
         if hasattr(layer, "embed_positions"):
             *encoded, prefix = value
             value = (*encoded, prefix[:, -1:])
-            if (positions := layer.embed_positions) is not None:
+            positions: Any = layer.embed_positions
+            if positions is not None:
                 stand_ins["embed_positions"] = lambda *_, **__: positions(prefix, {})
         return with_bindings(_shadowing(layer, stand_ins), lambda: layer(value))
 
-    def end_step(self) -> None:
+    def end_step(self, size: int) -> None:
         self.has_begun = True
         for held in self._caches.values():
-            held.end_step()
+            held.end_step(size)
 
     def reorder(self, order: Tensor) -> None:
         """Make row ``i`` what row ``order[i]`` was."""

@@ -90,6 +90,13 @@ def test_cpu_flag_sets_the_variable():
     assert run("job.py").stdout == "None\n"
 
 
+@pytest.mark.parametrize("words", [[], ["run"], ["migrate"]])
+def test_help_ends_with_an_example(words, capsys):
+    with pytest.raises(SystemExit):
+        main([*words, "--help"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("example: pipe-adapter ")
+
+
 def test_children_get_the_shims():
     write(
         "job.py",

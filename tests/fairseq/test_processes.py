@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fairseq.toy import SIZES, TRAINING, load, pipeline
+from tests.fairseq.toy import SIZES, TRAINING, assert_same_translations, hypotheses, load, pipeline
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fairseq")]
 
@@ -107,6 +107,14 @@ def test_hydra_with_the_pipeline_under_distributed_training(toy, tmp_path):
     path = tmp_path / "checkpoint_last.pt"
     assert "model.partitions.1.7.embed_tokens" in load(path)["model"]
     assert len(toy.translate(path)) == 11
+
+
+def test_a_verified_dry_run_translates_as_usual(toy, tmp_path):
+    path = toy.trained(pipeline(), 2)
+    flags = f"{toy.data} --path {path} --beam 2 --max-len-b 7 --num-workers 0 --pipeline-chunks 2"
+    command = f"-m pipe_adapter run --cpu --verify -m fairseq_cli.generate {flags}"
+    lines = python(*command.split(), folder=tmp_path).splitlines()
+    assert_same_translations(hypotheses(lines), toy.translate(path))
 
 
 def test_exit_in_the_middle_of_an_epoch(tmp_path):

@@ -72,9 +72,7 @@ class Toy:
     def translate(self, path, flags="", command="generate"):
         """Each sentence's best hypothesis, and its score."""
         common = f"{self.data} --path {path} --beam 2 --max-len-b 7 --num-workers 0 --cpu"
-        lines = self.run(command, f"{common} {flags}").splitlines()
-        rows = [line[2:].split("\t") for line in lines if line.startswith("H-")]
-        return {int(number): (text, float(score)) for number, score, text in rows}
+        return hypotheses(self.run(command, f"{common} {flags}").splitlines())
 
     def parse(self, flags):
         options = import_module("fairseq.options")
@@ -112,6 +110,11 @@ class Toy:
             for row, beams in enumerate(found)
             for rank, beam in enumerate(beams)
         }
+
+
+def hypotheses(lines):
+    rows = [line[2:].split("\t") for line in lines if line.startswith("H-")]
+    return {int(number): (text, float(score)) for number, score, text in rows}
 
 
 def load(path):

@@ -22,9 +22,11 @@ def _install() -> None:
         sys.modules[spec.name] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     sys.modules["pipe_adapter"].install()
+    after_import = import_module("pipe_adapter.compat.imports").after_import
     if os.environ.get("PIPE_ADAPTER_CPU") == "1" and os.environ.get("PIPE_ADAPTER_CPU_DEVICES"):
-        after_import = import_module("pipe_adapter.compat.imports").after_import
         after_import({"torch": _start_dry_run}, ExitStack())
+    if os.environ.get("PIPE_ADAPTER_VERIFY") == "1":
+        after_import(import_module("pipe_adapter.verification.first_call").PATCHES, ExitStack())
 
 
 def _start_dry_run(*_: object) -> None:
