@@ -335,3 +335,16 @@ def test_a_stored_checkpoint_still_resumes(sample):
     load_checkpoint(Path(__file__).parent / "samples" / sample, native(model, [1, 3]), optimizer)
     train(model, optimizer, range(2, 4))
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_stored_checkpoint_of_version_2_still_loads():
+    numpy = pytest.importorskip("numpy")
+    expected, optimizer = sample_run()
+    train(expected, optimizer, range(2))
+    model, _ = sample_run()
+    frozen = model[2].weight.clone()  # It was saved as if this one were frozen.
+    extra = load_checkpoint(Path(__file__).parent / "samples" / "v2-torch-2.13", model)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict() | {"2.weight": frozen})
+    numpy.testing.assert_array_equal(extra.pop("order"), [2, 0, 1])
+    assert sorted(extra.pop("milestones").elements()) == [3, 3]
+    assert_same(extra, {"step": 2, "rows": torch.arange(3)})
