@@ -11,8 +11,8 @@ from torch import Tensor
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter._utils.errors import warn
 from pipe_adapter.batch import tree
-from pipe_adapter.batch.reading import SCALED_SUM, Reading
-from pipe_adapter.batch.record import Record
+from pipe_adapter.batch.recording.reading import SCALED_SUM, Reading
+from pipe_adapter.batch.recording.record import Record
 from pipe_adapter.batch.shares import are_proportional
 from pipe_adapter.batch.torch_losses import IGNORE_INDEX
 
@@ -69,9 +69,7 @@ class Audit:
         self._sum_verdicts: set[tuple[bool, bool]] = set()
         self._is_understood: list[bool] = []
 
-    def add(self, index: int, found: Reading, record: Record, *, is_sum: bool) -> None:
-        if is_sum:
-            return
+    def add(self, index: int, found: Reading, record: Record) -> None:
         self._doubts |= found.doubts
         if self._is_own_loss and not found.doubts and (found.has_other_parts or not found.nodes):
             self._doubts.add(_OWN_LOSS)

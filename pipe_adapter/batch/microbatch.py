@@ -1,6 +1,5 @@
 """Split a batch into micro-batches."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipe_adapter.batch import caches, mistakes, packed, tree
+from pipe_adapter.batch import caches, cutting, mistakes, packed, tree
 from pipe_adapter.batch.joining import Dims as Dims
 from pipe_adapter.batch.joining import Joiner
 from pipe_adapter.batch.markers import Chunk as Chunk
@@ -239,7 +238,7 @@ class _Splitter:
             self._cut(lambda _: [0])
             return [next((rows for rows in totals if rows >= 0), 1)]
         self._check_dims()
-        sizes = {rows: _chunk_sizes(rows, self._chunks) for rows in totals}
+        sizes = {rows: cutting.chunk_sizes(rows, self._chunks) for rows in totals}
         if len(sizes if self._same_rows else set(map(len, sizes.values()))) > 1:
             raise self._disagreement()
         self._cut(sizes.__getitem__)
@@ -254,7 +253,10 @@ class _Splitter:
                 f"The PreChunked values have {counts} micro-batches.\nCut them all into as many."
             )
         given = [
-            [count_rows(self._unmarked(part), result.batch_dim, result.dims) for part in m.pieces]
+            [
+                cutting.count_rows(self._unmarked(part), result.batch_dim, result.dims)
+                for part in m.pieces
+            ]
             for m in self._pre_chunked
         ]
         totals = [rows for _, rows in self._found.values()]
@@ -262,26 +264,18 @@ class _Splitter:
             self._cut(lambda _: [0])
             return next(([n or 0 for n in rows] for rows in given if None not in rows), [1] * count)
         self._check_dims()
-        total = totals[0]
         if len(set(totals)) > 1:
             raise self._disagreement()
-        # Parts whose rows add up to the batch's say where it was cut.
-        fitting = {tuple(rows) for rows in given if sum(n or 0 for n in rows) == total}
-        if len(fitting) > 1 or (not fitting and total < count):
-            raise ValueError(
-                f"It is not clear where to cut {total} rows to go with PreChunked values whose "
-                f"parts have {given} rows.\nCut the other values too, and pass them as PreChunked."
-            )
-        sizes = [n or 0 for n in fitting.pop()] if fitting else _chunk_sizes(total, count)
-        if len(sizes) != count:
-            sizes = [total // count + (index < total % count) for index in range(count)]
+        sizes = cutting.sizes_like(given, totals[0])
         self._cut(lambda _: sizes)
         return sizes
 
     def _cut(self, sizes_for: Callable[[int], list[int]]) -> None:
         for key, (value, rows) in self._found.items():
             sizes, dim = sizes_for(rows), key[1]
-            self._parts[key] = parts = [value] if len(sizes) == 1 else _cut(value, sizes, dim)
+            self._parts[key] = parts = (
+                [value] if len(sizes) == 1 else cutting.cut(value, sizes, dim)
+            )
             if dim not in (None, self._result.batch_dim):
                 self._set_dims(parts, dim)
 
@@ -316,35 +310,3 @@ class _Splitter:
         for items in self._lists:
             if {key for key, _ in self._found} == set(map(id, items)) and not result.batch_dim:
                 mistakes.warn_if_images(items)
-
-
-def count_rows(value: Any, batch_dim: int, dims: Dims) -> int | None:
-    """The rows of a part of a micro-batch, going by its first tensor; None if it has none."""
-    if isinstance(value, PackedSequence):
-        return packed.count_rows(value)
-    for tensor in tree.tensors(value, objects=False):
-        dim = dims.get(id(tensor), batch_dim)
-        if dim is not None and tensor.dim():
-            return tensor.size(dim if -tensor.dim() <= dim < tensor.dim() else 0)
-    return len(value) if isinstance(value, list) else None
-
-
-def _chunk_sizes(rows: int, chunks: int) -> list[int]:
-    """The sizes that ``Tensor.chunk`` gives."""
-    if not rows:
-        return [0] * chunks
-    size = -(-rows // chunks)
-    full, rest = divmod(rows, size)
-    return [size] * full + [rest] * bool(rest)
-
-
-def _cut(value: Any, sizes: list[int], dim: int | None) -> Sequence[Any]:
-    if isinstance(value, PackedSequence):
-        return packed.split(value, sizes)
-    if dim is None:
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return [value[start:stop] for start, stop in bounds]
-    is_even = len(set(sizes[:-1])) == 1 and 0 < sizes[-1] <= sizes[0]
-    parts = value.split(sizes[0] if is_even else sizes, dim)
-    # A `.view(...)` that works on the batch must work on a micro-batch.
-    return [part.contiguous() for part in parts] if dim and value.is_contiguous() else parts

@@ -1,6 +1,7 @@
 """What each micro-batch counts for: by its rows, by ``loss_weight``, or by a count in its loss."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from pipe_adapter._utils.checks import DeviceChecks
 Number = float | Tensor
 """A tensor where reading it would make the host wait."""
 
+Totals = dict[Hashable, Number]
+"""The batch's total of each count, by its key in a reading; under None, that of the weights."""
+
 _SLOTS = 16
 
 
@@ -26,7 +30,7 @@ class ReplicaGroup:
     all_reduce: Callable[[Tensor], Any]
     """Sums a tensor over them, in place."""
 
-    def add_up(self, totals: dict[Hashable, Number]) -> dict[Hashable, Number]:
+    def add_up(self, totals: Totals) -> Totals:
         """Each total over all replicas. The message has one size, whatever their losses do."""
         message = torch.zeros(_SLOTS, dtype=torch.float64, device=self.device)
         for slot, total in zip(message, totals.values(), strict=False):
@@ -35,7 +39,55 @@ class ReplicaGroup:
         return dict(zip(totals, message, strict=False))
 
 
-def read_weights(weights: Sequence[Any], checks: DeviceChecks) -> Sequence[float] | Tensor:
+class Shares:
+    """One batch's weights and counts. Whoever changes them holds ``lock``."""
+
+    def __init__(self, rows: list[int], replicas: ReplicaGroup | None) -> None:
+        self.lock = threading.Lock()
+        self.weights: Sequence[float] | Tensor = rows
+        self.are_given = False
+        """Whether the weights stand for the whole loss, so that its parts get no others."""
+        self.counts: dict[Hashable, Tensor | None] = {}
+        """For each mean, what it will divide by in every micro-batch; None if that is unknown."""
+        self.totals: Totals = {}
+        self.replicas = replicas
+        self._shared: Totals | None = None
+
+    def give(self, weights: Sequence[Any], checks: DeviceChecks) -> None:
+        self.weights, self.are_given = _read_weights(weights, checks), True
+
+    @property
+    def are_on_device(self) -> bool:
+        return isinstance(self.weights, Tensor)
+
+    def is_nothing(self, index: int) -> bool:
+        """Whether the host knows that this micro-batch has no weight."""
+        return not self.are_on_device and not self.weights[index]
+
+    def add_up_weights(self, fetch: Callable[[Tensor], Tensor]) -> None:
+        if isinstance(self.weights, Tensor):
+            self.weights = fetch(self.weights)
+            self.totals[None] = self.weights.sum()
+        else:
+            self.totals[None] = math.fsum(self.weights)
+
+    def add_counts(self, key: Hashable, counts: list[Tensor] | None) -> None:
+        self.counts[key] = stacked = None if counts is None else torch.stack(counts)
+        if stacked is not None:
+            self.totals[key] = stacked.sum()
+
+    def tell_replicas(self) -> bool:
+        """Exchange the totals, once. False if there are now some that the others lack."""
+        if self.replicas is not None and self._shared is None:
+            self._shared = self.replicas.add_up(self.totals)
+        return self._shared is None or len(self._shared) == len(self.totals)
+
+    def totals_of_a_replica(self, size: int) -> Totals:
+        """The average replica's. Dividing by these makes the average gradient the right one."""
+        return self.totals | {key: total / size for key, total in (self._shared or {}).items()}
+
+
+def _read_weights(weights: Sequence[Any], checks: DeviceChecks) -> Sequence[float] | Tensor:
     """Check what ``loss_weight`` returned. Weights that are on a GPU stay there."""
     if all(isinstance(w, Tensor) and accelerator.has_streams(w.device) for w in weights):
         stacked = torch.stack([weight.detach().reshape(()) for weight in weights])

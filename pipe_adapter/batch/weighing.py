@@ -1,8 +1,7 @@
 """Weigh the micro-batches' losses so that they add up to the loss of the whole batch."""
 
 import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,9 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.checks import DeviceChecks
-from pipe_adapter.batch import lineage, microbatch, reading, shares, sources, torch_losses, tree
+from pipe_adapter.batch import cutting, torch_losses, tree
 from pipe_adapter.batch.audit import Audit
-from pipe_adapter.batch.lineage import Node, Term
 from pipe_adapter.batch.loss import (
     LossFn,
     LossScale,
@@ -24,14 +22,13 @@ from pipe_adapter.batch.loss import (
     own_loss,
 )
 from pipe_adapter.batch.microbatch import Split
-from pipe_adapter.batch.reading import Mean, Reading
-from pipe_adapter.batch.record import Record
-from pipe_adapter.batch.recorder import SEES_COMPILED_CODE, LossRecorder
-from pipe_adapter.batch.shares import Number, at_least_one
+from pipe_adapter.batch.recording import reading, sources
+from pipe_adapter.batch.recording.lineage import Node
+from pipe_adapter.batch.recording.reading import Reading
+from pipe_adapter.batch.recording.record import Record
+from pipe_adapter.batch.recording.recorder import SEES_COMPILED_CODE, LossRecorder
+from pipe_adapter.batch.shares import Number, Shares, Totals, at_least_one
 from pipe_adapter.batch.shares import ReplicaGroup as ReplicaGroup
-
-_Totals = dict[Hashable, Number]
-"""The batch's total of each count, by its key in a reading; under None, that of the weights."""
 
 
 class BatchLoss:
@@ -66,27 +63,18 @@ class BatchLoss:
         self._reduction = loss_reduction
         self._scale = loss_scale
         self.fetch = fetch
-        self._replicas = replicas
         self._targets = [kw.get("labels") if loss_fn is None else t for _, kw, t in batch.pieces]
         self._rows = _rows(batch, self._targets)
-        self._weights: Sequence[float] | Tensor = self._rows
-        self._has_own_weights = False
+        self._shares = shares = Shares(self._rows, replicas)
         if loss_weight is not None:
-            self._weigh_by(list(map(loss_weight, self._targets)))
+            shares.give(list(map(loss_weight, self._targets)), checks)
         # transformers' losses divide their sums by this.
         self._constants = [n for n in [keywords.get("num_items_in_batch")] if isinstance(n, int)]
-        is_all = len(batch.pieces) == 1 and replicas is None
-        self._is_watched = not (
-            is_all or loss_reduction == "sum" or self._has_host_weights() or self._is_known()
-        )
-        self._lock = threading.Lock()
+        self._is_watched = self._needs_watching()
         self._recorders: dict[int, LossRecorder] = {}
-        self._counts: dict[Hashable, Tensor | None] = {}
-        self._totals: _Totals = {}
-        self._shared_totals: _Totals | None = None
         self._audit = self._new_audit()
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
-        self._without_gradient = 0
+        self._without_gradient: set[int] = set()
 
     def watching(self, index: int, inputs: Any) -> AbstractContextManager[Any]:
         """The context for the forward that gets ``inputs``, ``(args, kwargs)``, and makes the loss.
@@ -104,31 +92,33 @@ class BatchLoss:
 
     def root(self, index: int, output: Any, target: Any) -> tuple[Tensor, Tensor] | None:
         """The scalar to run backward from, and its gradient; None if it adds nothing."""
-        if not isinstance(self._weights, Tensor) and not self._weights[index]:
+        shares = self._shares
+        if not shares.is_nothing(index):
+            loss, record = self._compute(index, output, target)
+            found = self._read(index, record, loss, output, self._audit)
+        if shares.is_nothing(index):  # Reading the first loss may have shown that.
             return self._root_of_nothing(output)
-        loss, record = self._compute(index, output, target)
-        found = self._read(index, record, loss, output, self._audit)
-        if not isinstance(self._weights, Tensor) and not self._weights[index]:
-            return self._root_of_nothing(output)
-        root, factor = self._weighed(index, loss, found, self._totals)
+        root, factor = self._weighed(index, loss, found, shares.totals)
         value = root.detach()
-        if isinstance(self._weights, Tensor):
-            value = _silence_if(self._weights[index] == 0, value, output)
+        if shares.are_on_device:
+            value = _silence_if(_near(value, shares.weights[index] == 0), value, output)
         self._parts[index] = value, factor
-        if self._replicas is not None:
-            size = self._replicas.size
-            estimated = {key: total * size for key, total in list(self._totals.items())}
-            totals = estimated | (self._shared_totals or {})
-            root, factor = self._weighed(index, loss, found, totals)
-            factor = factor * size
-        if not root.requires_grad:
-            self._note_no_gradient()
-            return None
-        return root, self._scaled(factor).to(root.dtype)
+        if shares.replicas is not None:
+            totals = shares.totals_of_a_replica(shares.replicas.size)
+            root, factor = self._weighed(index, loss, found, totals, shares.replicas.size)
+        if root.requires_grad:
+            return root, self._scaled(factor).to(root.dtype)
+        self._without_gradient.add(index)
+        if len(self._without_gradient) == len(self._rows):
+            raise RuntimeError(
+                "The loss does not require grad, so there is nothing to train.\nLeave some "
+                "parameter unfrozen, and do not detach the output or the loss."
+            )
+        return None
 
     def total(self, device: torch.device) -> Tensor:
         """The loss of the whole batch, detached. It warns if that may not be the plain model's."""
-        self._audit.report(self._counts)
+        self._audit.report(self._shares.counts)
         if not self._parts:
             return torch.zeros((), device=device)
         return _weighted_sum([part for _, part in sorted(self._parts.items())]).to(device)
@@ -138,37 +128,40 @@ class BatchLoss:
         if len(scalars) == 1:
             return scalars[0]
         audit, parts = self._new_audit(), []
-        self._counts, self._totals = {}, {}
+        self._shares = Shares(self._rows, None)
         for index, scalar in enumerate(scalars):
             if self._rows[index]:
                 recorder = self._recorders.get(index)
                 found = self._read(index, recorder and recorder.read(), scalar, None, audit)
-                parts.append(self._weighed(index, scalar, found, self._totals))
-        audit.report(self._counts)
+                parts.append(self._weighed(index, scalar, found, self._shares.totals))
+        audit.report(self._shares.counts)
         return _weighted_sum(parts)
 
     def abandon(self) -> None:
         """After a failure: tell the other replicas, if they still wait to hear from this one."""
-        with self._lock:
-            self._share_totals()
-
-    def _is_known(self) -> bool:
-        """Whether the loss is torch's own and its shares are plain, which saves watching it."""
-        loss, targets = self._declared, self._targets
-        if not loss.is_stock or self._has_own_weights or loss.reduction == "batchmean":
-            return False
-        if loss.reduction == "sum" or (loss.weight is None and not loss.over_classes):
-            return True
-        if loss.weight is not None or self._replicas is not None or not _are_labels(targets):
-            return False
-        if any(target.device.type != "cpu" for target in targets):
-            return False
-        counts = [int(torch_losses.count_labels(t, loss.ignore_index, None)) for t in targets]
-        if all(counts):
-            self._weigh_by(counts)
-        return all(counts)
+        with self._shares.lock:
+            self._shares.tell_replicas()
 
     # Computing and reading a micro-batch's loss.
+
+    def _needs_watching(self) -> bool:
+        loss, shares, targets = self._declared, self._shares, self._targets
+        is_alone = shares.replicas is None
+        if self._reduction == "sum" or (is_alone and len(targets) == 1):
+            return False
+        if shares.are_given:
+            return shares.are_on_device  # Then one of weight 0 is computed, and must not be NaN.
+        # Torch's own losses can mostly do without, which saves time.
+        if not loss.is_stock or loss.reduction == "batchmean":
+            return True
+        if loss.reduction == "sum" or (loss.weight is None and not loss.over_classes):
+            return False
+        is_plain = loss.weight is None and is_alone and _are_labels(targets)
+        if is_plain and all(target.device.type == "cpu" for target in targets):
+            counts = [int(torch_losses.count_labels(t, loss.ignore_index, None)) for t in targets]
+            if all(counts):
+                shares.give(counts, self._checks)
+        return not shares.are_given
 
     def _compute(self, index: int, output: Any, target: Any) -> tuple[Tensor, Record | None]:
         if self._loss_fn is None:
@@ -192,38 +185,23 @@ class BatchLoss:
         self, index: int, record: Record | None, loss: Tensor, output: Any, audit: Audit
     ) -> Reading:
         """Read the loss, and count what it divides by over the whole batch."""
-        found = Reading()
-        if record is not None and not self._has_own_weights:
-            is_penalty = functools.partial(_is_penalty, None if self._loss_fn is None else output)
-            found = reading.read(record, loss, self._constants, is_penalty)
-        with self._lock:
-            is_first = None not in self._totals
-            if is_first and record is not None and not self._has_own_weights:
-                self._count_declared_labels(found, record)
-            if is_first:
-                self._count_weights(loss.device)
+        shares, found = self._shares, Reading()
+        fetch = functools.partial(self._fetched, loss.device)
+        if record is not None and not shares.are_given:
+            made_from = None if self._loss_fn is None else output
+            found = reading.read(record, loss, made_from, self._constants)
+        with shares.lock:
+            if None not in shares.totals:
+                if record is not None and not shares.are_given:
+                    self._count_declared_labels(found, record)
+                shares.add_up_weights(fetch)
             for key, mean in found.means.items():
-                if key not in self._counts:
-                    self._count(key, mean, loss.device)
-            self._share_totals()
-            if self._shared_totals is not None and len(self._shared_totals) < len(self._totals):
-                audit.missed_by_replicas = True
-            if record is not None and not self._has_own_weights:
-                audit.add(index, found, record, is_sum=self._adds_up(found))
+                if key not in shares.counts:
+                    shares.add_counts(key, sources.counts(self._batch, mean.count, fetch))
+            audit.missed_by_replicas |= not shares.tell_replicas()
+            if record is not None and not shares.are_given and not self._adds_up(found):
+                audit.add(index, found, record)
         return found
-
-    def _count(self, key: Hashable, mean: Mean, device: torch.device) -> None:
-        counts = sources.counts(self._batch, mean.count, functools.partial(self._fetched, device))
-        self._counts[key] = stacked = None if counts is None else torch.stack(counts)
-        if stacked is not None:
-            self._totals[key] = stacked.sum()
-
-    def _count_weights(self, device: torch.device | None) -> None:
-        if isinstance(self._weights, Tensor):
-            self._weights = self._fetched(device or self._weights.device, self._weights)
-            self._totals[None] = self._weights.sum()
-        else:
-            self._totals[None] = float(sum(self._weights))
 
     def _count_declared_labels(self, found: Reading, record: Record) -> None:
         """A cross entropy whose mean could not be seen is taken to be over its target's labels."""
@@ -239,40 +217,31 @@ class BatchLoss:
             targets = self._targets
             if weight is not None:
                 targets = [self._fetched(weight.device, target) for target in targets]
-            self._weigh_by([torch_losses.count_labels(t, ignored, weight) for t in targets])
-
-    def _share_totals(self) -> None:
-        if self._replicas is not None and self._shared_totals is None:
-            self._shared_totals = self._replicas.add_up(self._totals)
+            counts = [torch_losses.count_labels(target, ignored, weight) for target in targets]
+            self._shares.give(counts, self._checks)
 
     # Weighing it.
 
     def _weighed(
-        self, index: int, loss: Tensor, found: Reading, totals: _Totals
+        self, index: int, loss: Tensor, found: Reading, totals: Totals, full: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """A scalar and a factor, whose product is this micro-batch's part of the batch's loss."""
-        share: Number = 1.0
+        """A scalar and a factor, whose product is this micro-batch's part of the batch's loss.
+
+        A sum counts ``full`` times.
+        """
+        precise = torch.promote_types(loss.dtype, torch.float32)
+        share: Number = full
         own: dict[Node, Number] = {}
         if not self._adds_up(found):
-            share = _near(loss, self._weights[index] / at_least_one(totals[None]))
-            own = dict.fromkeys(found.sums if self._reduction is None else (), 1.0)
+            share = _near(loss, self._shares.weights[index] / at_least_one(totals[None]))
+            own = dict.fromkeys(found.sums if self._reduction is None else (), full)
             for key, mean in found.means.items():
                 if key in totals:
-                    own[mean.node] = _share_of(mean, totals[key], loss)
-        if len(own) == 1 and found.nodes[-1] in own:
-            share = own.popitem()[1]
-        changes = [
-            change
-            for mean in (found.means.values() if found.may_hold_nan else ())
-            for change in mean.without_nan().items()
-        ]
-        changes += [(node, functools.partial(torch.mul, other=own[node] / share)) for node in own]
-        if changes:
-            loss = lineage.replay(found.nodes, changes)
-        precise = _precise(loss)
-        if isinstance(share, Tensor):
-            return _scalar(loss), share.to(precise)
-        return _scalar(loss), torch.full((), share, dtype=precise, device=loss.device)
+                    own[mean.node] = mean.share_of(totals[key], precise).to(loss.device)
+        loss, share = found.reweighed(loss, share, own)
+        if not isinstance(share, Tensor):
+            share = torch.full((), share, dtype=precise, device=loss.device)
+        return loss.reshape(()) if loss.dim() else loss, share.to(precise)
 
     def _adds_up(self, found: Reading) -> bool:
         if self._reduction is not None:
@@ -289,33 +258,15 @@ class BatchLoss:
 
     def _root_of_nothing(self, output: Any) -> tuple[Tensor, Tensor] | None:
         """Its loss may be NaN. Yet a weight that only it reaches has a gradient: 0, not None."""
-        with self._lock:
-            if self._replicas is not None and self._has_own_weights:
-                self._count_weights(None)
-                self._share_totals()
+        with self._shares.lock:
+            if self._shares.are_given:  # All may be nothing, and the other replicas wait.
+                self._shares.add_up_weights(lambda weights: weights)
+                self._shares.tell_replicas()
         reached = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]
         if len(reached) != 1 or self._loss_fn is None:  # The loss may leave some of them out.
             return None
         root = reached[0].sum().real
         return root, torch.zeros_like(root)
-
-    def _note_no_gradient(self) -> None:
-        with self._lock:
-            self._without_gradient += 1
-            if self._without_gradient == len(self._rows):
-                raise RuntimeError(
-                    "The loss does not require grad, so there is nothing to train.\nLeave some "
-                    "parameter unfrozen, and do not detach the output or the loss."
-                )
-
-    # Helpers.
-
-    def _weigh_by(self, weights: list[Any]) -> None:
-        self._weights = shares.read_weights(weights, self._checks)
-        self._has_own_weights = True
-
-    def _has_host_weights(self) -> bool:
-        return self._has_own_weights and not isinstance(self._weights, Tensor)
 
     def _new_record(self, index: int) -> Record:
         return Record(max(self._rows[index], 1), self._batch.batch_dim)
@@ -341,34 +292,13 @@ class BatchLoss:
 def _rows(batch: Split, targets: Sequence[Any]) -> list[int]:
     rows: list[Any] = batch.rows
     if batch.pre_chunked:
-        own = [microbatch.count_rows(target, batch.batch_dim, batch.dims) for target in targets]
+        own = [cutting.count_rows(target, batch.batch_dim, batch.dims) for target in targets]
         rows = rows if None in own else own
     return rows if any(rows) else [1] * len(rows)
 
 
 def _are_labels(targets: Sequence[Any]) -> bool:
     return all(isinstance(t, Tensor) and not t.is_floating_point() for t in targets)
-
-
-def _share_of(mean: Mean, total: Any, loss: Tensor) -> Tensor:
-    """With no count at all this is infinite, and the loss NaN, as the plain model's is."""
-    divisor: Any = mean.divisor.value
-    total = total.to(divisor.device)
-    if mean.divisor is not mean.count:
-        total = lineage.replay(lineage.ancestors(mean.divisor), [(mean.count, lambda _: total)])
-    return (at_least_one(divisor).to(_precise(loss)) / total).to(loss.device)
-
-
-def _is_penalty(output: Any, term: Term) -> bool:
-    """Whether ``term`` is made without the output, so that every micro-batch has all of it."""
-    made = {tensor.grad_fn for tensor in tree.tensors(output)} - {None}
-    if not made or term.value is None or term.value.grad_fn is None:
-        return False
-    seen, waiting = set(), [term.value.grad_fn]
-    while waiting and not made & seen:
-        seen.update(waiting)
-        waiting = list({n for node in waiting for n, _ in node.next_functions if n} - seen)
-    return not made & seen
 
 
 def _silence_if(empty: Tensor, loss: Tensor, output: Any) -> Tensor:
@@ -388,11 +318,3 @@ def _weighted_sum(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
 def _near(tensor: Tensor, value: Any) -> Any:
     is_elsewhere = isinstance(value, Tensor) and value.device != tensor.device
     return value.to(tensor.device) if is_elsewhere else value
-
-
-def _precise(loss: Tensor) -> torch.dtype:
-    return torch.promote_types(loss.dtype, torch.float32)
-
-
-def _scalar(loss: Tensor) -> Tensor:
-    return loss.reshape(()) if loss.dim() else loss

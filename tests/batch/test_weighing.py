@@ -164,6 +164,12 @@ LOSSES = {
     "declared mean": (MeanByHand(), LABELS),
     "in place": (in_place, LABELS),
     "row by row": (row_by_row, FULL),
+    "stacked rows": (
+        lambda o, t: torch.stack(
+            [F.cross_entropy(*row, reduction="sum") for row in zip(o, t, strict=True)]
+        ).mean(),
+        LABELS,
+    ),
     "two heads": (two_heads, {"labels": LABELS, "values": VALUES}),
     "skips padding": (skipping, LABELS),
     "learned weight": (lambda o, t: tokens(o, t) * PENALISED.mean().exp(), LABELS),

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipe_adapter.batch import lineage, tree
-from pipe_adapter.batch.lineage import Node, Source
+from pipe_adapter.batch import tree
 from pipe_adapter.batch.microbatch import Split
-from pipe_adapter.batch.record import Record
+from pipe_adapter.batch.recording import lineage
+from pipe_adapter.batch.recording.lineage import Node, Source
+from pipe_adapter.batch.recording.record import Record
 
 INPUTS, TARGET = 0, 2  # Where they are in a piece. A keyword goes by its name.
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pipe_adapter._utils import torch_compat
-from pipe_adapter.batch import operators
-from pipe_adapter.batch.lineage import Node, Source, Step, Term
+from pipe_adapter.batch.recording import operators
+from pipe_adapter.batch.recording.lineage import Node, Source, Step, Term, find
 from pipe_adapter.batch.torch_losses import zero_if_empty
 
 
@@ -34,6 +34,9 @@ class Record:
     def follow(self, tensor: Tensor, node: Node) -> None:
         self._nodes[id(tensor)] = weakref.ref(tensor), torch_compat.version(tensor), node
 
+    def forget(self, tensor: Tensor) -> None:
+        self._nodes.pop(id(tensor), None)
+
     def select(self, tensor: Tensor, basis: Tensor) -> None:
         self.selections[id(tensor)] = weakref.ref(tensor), basis
 
@@ -56,7 +59,7 @@ class Record:
         """``tensor`` is about to be overwritten, so its node takes ``copy``."""
         if (node := self.node(tensor)) is not None:
             self.follow(copy, node)
-            del self._nodes[id(tensor)]  # In compiled code its version does not change.
+            self.forget(tensor)  # In compiled code its version does not change.
             if node.value is tensor:
                 node.value = copy
 
@@ -84,7 +87,7 @@ class Record:
         if name in ("getitem", "masked_select") and len(args) == 2 and _is_mask(args[1]):
             self.select(result, args[1])
             name = "masked"
-        tensors = _tensors_in((*args, *kwargs.values()))
+        tensors = find(Tensor, (*args, *kwargs.values()))
         nodes = [self.node(tensor) for tensor in tensors]
         if any(node is not None and node.has_terms for node in nodes):
             is_new = isinstance(result, Tensor) and result is not first
@@ -158,16 +161,6 @@ class Record:
         if not dim or not -len(shape) <= dim < len(shape) or shape[dim] != self.rows:
             return True
         return len(shape) < 3 and not shape[0] % max(self.rows, 1)
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (tuple, list):
-            found += _tensors_in(value)
-    return found
 
 
 def _fits_labels(tensor: Tensor, node: Node | None) -> bool:

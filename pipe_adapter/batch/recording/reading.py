@@ -8,14 +8,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pipe_adapter.batch import lineage, operators
-from pipe_adapter.batch.lineage import Node, Source, Step, Term
-from pipe_adapter.batch.record import Record
-from pipe_adapter.batch.shares import at_least_one
+from pipe_adapter.batch import tree
+from pipe_adapter.batch.recording import lineage, operators
+from pipe_adapter.batch.recording.lineage import Node, Source, Step, Term
+from pipe_adapter.batch.recording.record import Record
+from pipe_adapter.batch.shares import Number, at_least_one
 
 # What may be done to a part on its way to the result.
 _PER_ROW = "divided by its rows"
@@ -44,6 +47,14 @@ class Mean:
     divisor: Node
     count: Node
 
+    def share_of(self, total: Any, dtype: torch.dtype) -> Tensor:
+        """With a ``total`` of 0 this is infinite, and the loss NaN, as the plain model's is."""
+        divisor: Any = self.divisor.value
+        whole = total.to(divisor.device)
+        if self.divisor is not self.count:
+            whole = lineage.replay(lineage.ancestors(self.divisor), [(self.count, whole.view_as)])
+        return at_least_one(divisor).to(dtype) / whole
+
     def without_nan(self) -> dict[Node, Callable[[Tensor], Tensor]]:
         """What to change, in a replay, to make this 0 if it is a mean of nothing."""
         if isinstance(self.node, Step):
@@ -69,10 +80,19 @@ class Reading:
     divides_by_rows: bool = False
     """Whether one of torch's sums was made a mean."""
 
+    def reweighed(
+        self, loss: Tensor, share: Number, own: dict[Node, Number]
+    ) -> tuple[Tensor, Number]:
+        """A loss and a share that come to ``loss * share``, but for parts with their ``own``."""
+        if len(own) == 1 and self.nodes[-1] in own:
+            share, own = own[self.nodes[-1]], {}
+        means = self.means.values() if self.may_hold_nan else ()
+        changes = [change for mean in means for change in mean.without_nan().items()]
+        changes += [(node, partial(torch.mul, other=own[node] / share)) for node in own]
+        return lineage.replay(self.nodes, changes) if changes else loss, share
 
-def read(
-    record: Record, loss: Tensor, constants: Collection[Any], is_penalty: Callable[[Term], bool]
-) -> Reading:
+
+def read(record: Record, loss: Tensor, output: Any, constants: Collection[Any]) -> Reading:
     """``constants`` are the numbers that are known to be the same in every micro-batch."""
     reading = Reading(may_hold_nan=record.may_hold_nan)
     result = record.node(loss)
@@ -109,20 +129,32 @@ def read(
                 own_sums.append(node)
         elif not node.only_sums:
             reading.by_rows.append(node)
-        elif _PER_ROW in fate:
+        elif _PER_ROW in fate or (fate and node.some_rows):
             reading.divides_by_rows = True
-        elif node is result or not is_penalty(node):
+        elif node is result or not _is_penalty(output, node):
             if fate:
                 reading.doubts.add(SCALED_SUM)
             else:
                 reading.sums.append(node)
     if reading.sums:  # Beside one of torch's sums, a sum by hand is meant as one too.
-        reading.sums += [term for term in own_sums if not is_penalty(term)]
+        reading.sums += [term for term in own_sums if not _is_penalty(output, term)]
     seen: Counter[Hashable] = Counter()
     for mean in reversed(means):
         seen[mean.count.sources] += 1
         reading.means[mean.count.sources, seen[mean.count.sources]] = mean
     return reading
+
+
+def _is_penalty(output: Any, term: Term) -> bool:
+    """Whether ``term`` is made without the output, so that every micro-batch has all of it."""
+    made = {tensor.grad_fn for tensor in tree.tensors(output)} - {None}
+    if not made or term.value is None or term.value.grad_fn is None:
+        return False
+    seen, waiting = set(), [term.value.grad_fn]
+    while waiting and not made & seen:
+        seen.update(waiting)
+        waiting = list({n for node in waiting for n, _ in node.next_functions if n} - seen)
+    return not made & seen
 
 
 def _ratio(step: Step) -> Mean | None:
@@ -156,9 +188,9 @@ def _effect(step: Step, operand: Node, record: Record, constants: Collection[Any
     """What ``step`` does to ``operand``."""
     if step.name in operators.NONLINEAR:
         return {_INEXACT}
-    if step.name == "mean":
-        is_one = operand.value is None or operand.value.numel() == 1
-        return set() if is_one or operand.value.numel() % record.rows else {_PER_ROW}  # type: ignore[union-attr]
+    if step.name == "mean" and operand.value is not None:
+        is_a_loop = operand.value.numel() == record.rows and operand.value.dim() > 0
+        return {_SCALED} if is_a_loop else set()
     if step.name not in ("mul", "div") or len(step.args) != 2:
         return set()
     is_first, divides = operand is step.args[0], step.name == "div"

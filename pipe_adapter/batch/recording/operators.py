@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipe_adapter.batch.lineage import Node, Step
+from pipe_adapter.batch.recording.lineage import Node, Step
 
 
 def _names(text: str) -> frozenset[str]:
@@ -124,8 +124,7 @@ def _takes_some_rows(step: Step, dim: int, given: Tensor) -> bool:
         return False
     index = step.args[1] if isinstance(step.args[1], tuple) else (step.args[1],)
     parts = [part for part in index if part is not None]
-    if Ellipsis in parts:
-        at = parts.index(Ellipsis)
+    if (at := next((i for i, part in enumerate(parts) if part is Ellipsis), None)) is not None:
         parts[at : at + 1] = [slice(None)] * (given.dim() - len(parts) + 1)
     part = parts[dim] if dim < len(parts) else slice(None)
     if isinstance(part, slice):

@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+T = TypeVar("T")
 Change = Callable[[Tensor], Tensor]
 
 _order = itertools.count()
@@ -77,7 +78,7 @@ class Step(Node):
         self.kwargs = kwargs
         self.after_size = False
         """Whether a tensor's size had been read, so that a number in ``args`` may be one."""
-        self.operands = tuple(nodes_in((args, tuple(kwargs.values()))))
+        self.operands = tuple(find(Node, (*args, *kwargs.values())))
         with_terms = [node for node in self.operands if node.has_terms]
         if with_terms:
             self.has_terms = True
@@ -88,12 +89,15 @@ class Step(Node):
             self.some_rows = any(node.some_rows for node in self.operands)
 
 
-def nodes_in(value: Any) -> Iterator[Node]:
-    if isinstance(value, Node):
-        yield value
-    elif type(value) in (tuple, list):
-        for item in value:
-            yield from nodes_in(item)
+def find(kind: type[T], arguments: Iterable[Any]) -> list[T]:
+    """The instances of ``kind`` among an operator's arguments, also in their tuples and lists."""
+    found = []
+    for argument in arguments:
+        if isinstance(argument, kind):
+            found.append(argument)
+        elif type(argument) in (tuple, list):
+            found += find(kind, argument)
+    return found
 
 
 def ancestors(node: Node) -> list[Node]:
@@ -115,19 +119,20 @@ def replay(nodes: Iterable[Node], changes: Iterable[tuple[Node, Change]]) -> Ten
     for node, change in changes:
         changes_of[node].append(change)
 
-    def filled(argument: Any) -> Any:
-        if isinstance(argument, Node):
-            return values.get(argument, argument.value)
-        return (
-            type(argument)(map(filled, argument)) if type(argument) in (tuple, list) else argument
-        )
-
     for node in nodes:
         if isinstance(node, Step) and (
             node.value is None or any(operand in values for operand in node.operands)
         ):
-            kwargs = {name: filled(argument) for name, argument in node.kwargs.items()}
-            values[node] = node.function(*filled(node.args), **kwargs)
+            kwargs = {name: _filled(argument, values) for name, argument in node.kwargs.items()}
+            values[node] = node.function(*_filled(node.args, values), **kwargs)
         for change in changes_of.get(node, ()):
-            values[node] = change(filled(node))
-    return filled(node)
+            values[node] = change(_filled(node, values))
+    return _filled(node, values)
+
+
+def _filled(argument: Any, values: dict[Node, Any]) -> Any:
+    if isinstance(argument, Node):
+        return values.get(argument, argument.value)
+    if type(argument) in (tuple, list):
+        return type(argument)([_filled(item, values) for item in argument])
+    return argument
