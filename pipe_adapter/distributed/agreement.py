@@ -1,7 +1,9 @@
 """Notice ranks that were given different things, before they hang or compute nonsense."""
 
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -20,24 +22,37 @@ def checksum(value: Any) -> int:
 def fingerprint(value: Any) -> int:
     """A checksum of the plain values in ``value``, and of a sample of each tensor."""
     found: list[Any] = []
+    sampled: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
 
     def look(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            found.append(_sample(leaf))
-        elif isinstance(leaf, int | float | str | None):
+        if isinstance(leaf, int | float | str | None):
             found.append(leaf)
+        elif isinstance(leaf, Tensor) and _is_dense(leaf):
+            sampled[leaf.device].append(leaf)
+        elif isinstance(leaf, Tensor):
+            found.append(leaf.dtype)
         return leaf
 
     tree.map_leaves(look, value, objects=False)
+    for tensors in sampled.values():
+        for tensor, sample in zip(tensors, _samples(tensors), strict=True):
+            found.append((tensor.shape, tensor.dtype, tensor.requires_grad, zlib.crc32(sample)))
     return checksum(sorted(map(repr, found)))  # Keywords may come in any order.
 
 
-def _sample(tensor: Tensor) -> Any:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        return tensor.dtype
-    values = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1].tolist()
-    # Cheaper than spelling the numbers out. A NaN's hash is its address.
-    return tensor.shape, tensor.dtype, tensor.requires_grad, hash((*(v for v in values if v == v),))
+def _is_dense(tensor: Tensor) -> bool:
+    odd = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return tensor.layout == torch.strided and not odd
+
+
+def _samples(tensors: list[Tensor]) -> Sequence[bytearray]:
+    """The bytes of some values of each, read with one wait for their device."""
+    spaced = (t.detach().reshape(-1)[:: t.numel() // _SAMPLES | 1] for t in tensors)
+    parts = [t.clone(memory_format=torch.contiguous_format).view(torch.uint8) for t in spaced]
+    sizes = [len(part) for part in parts]
+    if data := bytearray(sum(sizes)):
+        torch.frombuffer(data, dtype=torch.uint8).copy_(torch.cat(parts))
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def outline(module: nn.Module) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -104,22 +105,31 @@ class World:
 
     def _release(self, news: News) -> None:
         """End this rank's waits for others, and theirs for it. Any thread may call this."""
-        for (_, backend, *_), group in list(self._groups.items()):
-            if group is None:
-                continue
-            if backend != "gloo":
-                self._aborted = True
-                group.abort()
-            elif news == News.STOPPED:  # gloo finds a lost peer itself, if it needs that one.
+        if news == News.STOPPED:  # gloo finds a lost peer itself, if it needs that one.
+            for group in self._started(on_gpus=False):
                 hang_up(group)
+        if not self._aborted and (groups := self._started(on_gpus=True)):
+            self._aborted = True
+            # All at once: one abort waits for the GPU, which another group's kernel may hold.
+            threads = [threading.Thread(target=group.abort) for group in groups]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+
+    def _started(self, *, on_gpus: bool) -> list[Any]:
+        items = list(self._groups.items())
+        return [g for (_, kind, *_), g in items if g is not None and (kind != "gloo") == on_gpus]
 
     def close(self) -> None:
         """Destroy the groups. A thread of gloo's that outlives Python aborts the process."""
         if os.getpid() != self._process:
             return
         self._monitor.close()
-        if hasattr(sys, "last_value"):  # After a traceback; NCCL would wait for the other ranks.
-            self._release(News.STOPPED)
+        # After a traceback the other ranks go on, and destroying a GPU's group would wait for them.
+        if hasattr(sys, "last_value") and not self._aborted:
+            for group in self._started(on_gpus=True):
+                group.abort()
         self._failure = self._failure or "its process groups were destroyed"
         while self._groups:
             if (group := self._groups.popitem()[1]) is not None:

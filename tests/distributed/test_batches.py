@@ -167,3 +167,43 @@ def test_a_layers_keyword_that_train_step_shadows_is_an_error():
     pipe, (x, y) = DistributedPipe(nn.Sequential(*mlp(1), NamesScale(4, 4)), [1, 1]), batch()
     with pytest.raises(TypeError, match="loss_scale"):
         pipe.train_step(x, target=y, loss_fn=F.mse_loss, loss_scale=2.0)
+
+
+class Speaker(nn.Module):
+    """A model that is no Sequential, with the methods of transformers' models."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 4), nn.Linear(4, 11)
+        self.blocks, self.shift = nn.ModuleList(mlp(2)), nn.Parameter(torch.randn(4))
+
+    def forward(self, tokens, labels=None):
+        hidden = self.embed(tokens) + self.shift
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits = self.head(hidden)
+        return logits if labels is None else token_loss(logits, labels)
+
+    def generate(self, tokens, steps):
+        for _ in range(steps):
+            tokens = torch.cat([tokens, self(tokens)[:, -1:].argmax(-1)], 1)
+        return tokens
+
+    def save_pretrained(self, folder):
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+@on_ranks(2)
+def test_any_model_needs_its_batch_on_the_first_rank_only(tmp_path):
+    model, (x, y) = Speaker(), tokens()
+    pipe, plain = both(model, None, chunks=3)
+    y[:3, 1:] = -100
+    expected = plain(x, y)
+    expected.backward()
+    assert_close(pipe.train_step(**{} if dist.get_rank() else {"tokens": x, "labels": y}), expected)
+    assert_same_gradients(pipe, plain)
+    assert_close(pipe.generate() if dist.get_rank() else pipe.generate(x, 2), plain.generate(x, 2))
+    with pytest.raises(RuntimeError, match=r"pipe\.save_pretrained\(folder\) on every rank"):
+        model.save_pretrained(tmp_path)
+    pipe.load_state_dict((other := Speaker()).state_dict())
+    assert_same_state(pipe, other)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.frames import FrameSizes
 from pipe_adapter.distributed.layout import Layout, check_devices
 from pipe_adapter.distributed.message import Message, unpack
@@ -36,6 +37,14 @@ def test_a_message_arrives_as_it_was_sent(values, text):
     assert arrived.keys() == {"values", text}
     for value, expected in zip(arrived.get("values") or (), values, strict=True):
         assert_close(value, expected, rtol=0, atol=0, check_stride=expected.numel() > 0)
+
+
+@given(st.lists(tensors(), max_size=4))
+def test_a_fingerprint_goes_by_values_and_not_by_strides(values):
+    copies = [value.contiguous() for value in values]
+    assert fingerprint(values) == fingerprint(copies)
+    if any(value.numel() for value in values):
+        assert fingerprint(values) != fingerprint([(v == 0).to(v.dtype) for v in values])
 
 
 def test_a_header_needs_no_values_from_the_device():
