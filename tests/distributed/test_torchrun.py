@@ -16,10 +16,10 @@ pytestmark = [needs_pipelining, pytest.mark.slow]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 SCRIPT = """
-import atexit, threading, torch.distributed as dist
+import atexit, threading  # Registered first, it runs last.
 atexit.register(lambda: print("left:", threading.active_count(), dist.is_initialized()))
 
-import copy, torch
+import copy, torch, torch.distributed as dist
 from torch import nn
 from pipe_adapter import DistributedPipe
 
