@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipe_adapter._utils.torch_compat import RESUMES_BACKWARD
 from pipe_adapter.stage.graph import nodes_behind
 
 # These nodes can run only once, in a backward that goes all the way.
@@ -29,6 +30,9 @@ def backward_to_inputs(
     """Give ``inputs`` their ``.grad``, and return what gives every other leaf its own."""
     if not inputs:
         return partial(torch.autograd.backward, roots, gradients)
+    if not RESUMES_BACKWARD:
+        torch.autograd.backward(roots, gradients)
+        return lambda: None
     with torch.enable_grad():
         roots = [root.view_as(root) if root.is_leaf else root for root in roots]
     nodes = list(nodes_behind(roots))

@@ -20,7 +20,6 @@ from tests.support import (
     assert_same_bits,
     gradients,
     mlp,
-    needs_torch,
     on_microbatches,
 )
 from tests.test_equivalence import exact, random
@@ -64,7 +63,6 @@ def test_every_schedule_gives_the_plain_models_gradients(case, layout):
     assert_close(dict(pipe.state_dict()), dict(plain.state_dict()))
 
 
-@needs_torch(2, 3)
 def test_both_halves_of_a_backward_share_one_recomputation_and_are_traced():
     again = []
     model = nn.Sequential(*mlp(), Watch(lambda _: again.append(is_recomputing())), *mlp())
