@@ -135,6 +135,7 @@ class Communicator:
 
     def broadcast(self, value: Any, source: int) -> Any:
         """A copy of the value, or ``Message``, that the rank ``source`` of this replica passes."""
+        header: Any
         if self.rank == source:
             message = value if isinstance(value, Message) else Message(value, self.device)
             header = control.broadcast(message.header, source, self.pp_control)

@@ -54,7 +54,7 @@ class DistributedEngine:
 
         def pack(run: RankRun) -> None:
             if len(run.outputs) == len(run.call.batch.pieces):
-                output.append(Message(run.call.batch.join(run.outputs), comm.device))
+                output.append(Message(run.output(), comm.device))
 
         with self._running("pipe(...)", prepare, pack, everywhere=self._part.sharded):
             pass
@@ -90,7 +90,8 @@ class DistributedEngine:
         with self._comm.communicating():
             yield
             if accelerator.has_streams(self._comm.device):
-                accelerator.current_stream(self._comm.device).synchronize()
+                stream: Any = accelerator.current_stream(self._comm.device)
+                stream.synchronize()
 
     @contextmanager
     def _running(
@@ -112,8 +113,12 @@ class DistributedEngine:
             with comm.communicating():
                 stack.enter_context(part.replicas.whole_parameters())
             if part.replayed:
+                rehearse = partial(part.rehearse, *call.batch.pieces[0][:2])
                 with call.state.applied():
-                    part.rehearse(*call.batch.pieces[0][:2])
+                    if everywhere and comm.dp_ranks[1:]:  # It may fail in one replica alone.
+                        comm.gather(name, rehearse)
+                    else:
+                        rehearse()
             with comm.communicating():
                 gradients = PartialGradients(part.module, part.ties, comm.device)
                 if training:
@@ -172,7 +177,7 @@ class DistributedEngine:
             part.replicas.check()
             self._checks.poll()
             request = prepare()
-            return request.batch and summarise(request.batch)
+            return None if request.batch is None else summarise(request.batch)
 
         summaries: dict[int, Any] = comm.gather(name, read, everywhere=everywhere)
         if lacking := [rank for rank, summary in summaries.items() if summary is None]:

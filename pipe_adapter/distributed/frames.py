@@ -69,7 +69,7 @@ class Frames:
         """Send the header, and return the frame for torch to send."""
         comm, cut, tag = self._comm, min(sender, receiver), self._tag(sender, receiver, microbatch)
         if (rank := comm.rank_of(receiver)) == comm.rank:
-            self._within_rank[tag] = message and (message.header, message.payload())
+            self._within_rank[tag] = (message.header, message.payload()) if message else None
         elif microbatch < self._microbatches:
             comm.pending += control.isend(message and message.header, rank, comm.pp_control, tag)
             if message is not None:

@@ -50,7 +50,7 @@ class PartialGradients:
         for parameter in self._versions:
             tie = self._ties.get(parameter)
             if parameter.requires_grad and (tie or has_gradient_hooks(parameter)):
-                leaf = nn.Parameter(parameter.detach())
+                leaf: Tensor = nn.Parameter(parameter.detach())
                 self._add(_Proxy(self.keys[parameter], parameter, leaf, tie and tie.group))
         for index, tensor in enumerate(t for t in outside if t.requires_grad):
             leaf = tensor.detach().to(self._device).requires_grad_()

@@ -40,9 +40,10 @@ class ModelPart:
         self.stages = {index: staged.stages[index] for index in comm.layout.stages_of(comm.rank)}
         self.replayed: Any = staged.replayed
         self.skip_keys = staged.skip_keys
-        self.model = staged.model if staged.replayed else None
+        self.model: Any = staged.model if staged.replayed else None
         self.sharded = shard and comm.layout.replicas > 1
         shapes = {id(tensor): _on_meta(tensor) for tensor, _ in staged.tensors}
+        self._on_meta = list(shapes.values())
         state = staged.model.state_dict(keep_vars=True)
         self.whole = {key: shapes.get(id(value)) for key, value in state.items()}
         names = (list(dict.fromkeys(slot.path for slot in slots)) for _, slots in staged.tensors)
@@ -121,6 +122,12 @@ class ModelPart:
             self.replicas = Sharded(self.module, blocks, self.comm)
         elif self.comm.dp_group:
             self.replicas = Replicated(self.module, self.comm)
+
+    def follow_cast(self, cast: Callable[[Tensor], Tensor]) -> None:
+        """Give the meta tensors the dtypes that ``cast`` gives real ones; a forward may ask."""
+        for tensor in self._on_meta:
+            dtype = cast(torch.empty(0, dtype=tensor.dtype, device=self.comm.device)).dtype
+            tensor.data = tensor.data.to(dtype)
 
     def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Let the ranks find out what a replayed model's stages hand on for such a micro-batch."""

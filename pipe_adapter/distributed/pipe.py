@@ -258,6 +258,10 @@ class DistributedPipe(nn.Module):
             self._part.model.train(mode)
         return self
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DistributedPipe":
+        self._part.follow_cast(fn)
+        return super()._apply(fn, recurse)
+
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """This rank's parameters, and an empty one if none is trained, as optimizers need one."""
         own = list(super().parameters(recurse))

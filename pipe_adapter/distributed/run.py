@@ -5,7 +5,7 @@ The schedule thus runs to its end everywhere, and the pipe can be used again aft
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,11 +50,18 @@ class RankRun:
             index: StageRunner(call, index, stage, part.device, traits_of(stage.modules()), lock)
             for index, stage in part.stages.items()
         }
+        scores = part.replayed and call.loss is None and call.stages - 1 in part.stages
+        self._own_loss = BatchLoss(call.batch, call.checks) if scores else None
+        """In an evaluation, it weighs the loss that the model itself returns."""
         self._error: Exception | None = None
         self._sent: dict[tuple[int, int], list[Tensor]] = {}
         """Each task's outputs that need a gradient."""
         self._latest_backward = (0, 0)
         self._anomalies = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+    def output(self) -> Any:
+        """The whole batch's, on the last stage's rank."""
+        return self.call.batch.join(self.outputs, scalars=self._own_loss and self._own_loss.combine)
 
     def follow(self, schedule: Any) -> None:
         with torch.autograd.set_detect_anomaly(False):  # It would take a frame's bytes for NaNs.
@@ -139,7 +146,10 @@ class RankRun:
                 value = value if stage else self._own_copy(inputs, runner)
                 kwargs = {name: self._here(given[name]) for name in runner.keywords}
             target = self._here(target) if runner.is_last else None
-            output = runner.forward(Task(runner.context, microbatch, skips), value, kwargs, target)
+            loss, task = self._own_loss, Task(runner.context, microbatch, skips)
+            own = kwargs.get("args"), kwargs.get("kwargs")
+            with loss.watching(microbatch, own) if loss and runner.is_last else nullcontext():
+                output = runner.forward(task, value, kwargs, target)
         guard.check(stage)
         if runner.is_last:
             self.outputs += [output] if call.loss is None else []

@@ -122,7 +122,7 @@ class _Shell(nn.Module):
         result = work.forward(self._stage, microbatch, frame)
         if self._stage == 0:
             frame = frame.detach().requires_grad_()  # Or torch would see no need for a backward.
-        backward = partial(work.backward, self._stage, microbatch)
+        backward: Any = partial(work.backward, self._stage, microbatch)
         if not self._relay.training:
             backward = partial(_nothing_like, frame.shape)
         return _Handover.apply(frame, [frame.new_zeros(1) if result is None else result], backward)

@@ -207,3 +207,25 @@ def test_any_model_needs_its_batch_on_the_first_rank_only(tmp_path):
         model.save_pretrained(tmp_path)
     pipe.load_state_dict((other := Speaker()).state_dict())
     assert_same_state(pipe, other)
+
+
+class Careful(Speaker):
+    def forward(self, tokens, labels):
+        return {"loss": super().forward(tokens, labels).to(self.embed.weight.dtype)}
+
+
+@on_ranks(2)
+def test_an_evaluation_of_any_model_gives_the_batchs_loss_also_after_a_cast():
+    (pipe, plain), (x, y) = both(Careful(), None, chunks=3), tokens()
+    y[:3, 1:] = -100
+    assert_close(pipe.double()(x, labels=y), plain.double()(x, y))
+
+
+@on_ranks(4)
+def test_a_rehearsal_that_fails_in_one_replica_stops_the_other():
+    (pipe, plain), (x, y) = both(Speaker(), None, data_parallel=2), tokens()
+    with pytest.raises(IndexError):
+        pipe.train_step(x + 99 * pipe.replica, labels=y)
+    plain(x, y).backward()
+    pipe.train_step(x, labels=y)
+    assert_same_gradients(pipe, plain)
