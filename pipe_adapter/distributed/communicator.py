@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from pipe_adapter._utils import accelerator
 from pipe_adapter.distributed import control
-from pipe_adapter.distributed.layout import Layout
+from pipe_adapter.distributed.layout import RankLayout
 from pipe_adapter.distributed.message import Message, Take, copied, unpack
 from pipe_adapter.distributed.world import World, backend_for
 
@@ -62,10 +62,10 @@ class Communicator:
     """The ranks that hold the same stages as this one, for data parallelism."""
     device: torch.device
 
-    def __init__(self, world: World, layout: Layout | None = None) -> None:
+    def __init__(self, world: World, layout: RankLayout | None = None) -> None:
         """Without a layout, all ranks form one pipeline; that is enough to agree on one."""
         self.world = world
-        self.layout = layout or Layout(tuple(range(world.size)), 1)
+        self.layout = layout or RankLayout(tuple(range(world.size)), 1)
         self.describe = layout.describe if layout else "rank {}".format
         self.rank = world.rank
         self.replica, self.position = divmod(self.rank, self.layout.width)

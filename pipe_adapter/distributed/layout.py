@@ -15,7 +15,7 @@ from pipe_adapter.split.devices import CPU, gpus_are_cpus, parse_device
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     """The ranks as a grid. With 4 interleaved stages on 2 replicas of 2 ranks::
 
     .            position 0     position 1
@@ -29,7 +29,7 @@ class Layout:
     replicas: int
 
     @classmethod
-    def fit(cls, balance: Sequence[int], schedule: str, replicas: int, ranks: int) -> "Layout":
+    def fit(cls, balance: Sequence[int], schedule: str, replicas: int, ranks: int) -> "RankLayout":
         """The layout of ``ranks`` processes, or an error that names the nearest one that works."""
         schedules.check(schedule, [])
         stages, usual = len(balance), stages_per_rank(schedule)

@@ -18,7 +18,7 @@ from pipe_adapter.blocks.huggingface.empty import complete_empty_model
 from pipe_adapter.distributed import agreement, batches, cutting, generation, loading, norms, world
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.engine import DistributedEngine
-from pipe_adapter.distributed.layout import Layout, check_devices, identity, stages_per_rank
+from pipe_adapter.distributed.layout import RankLayout, check_devices, identity, stages_per_rank
 from pipe_adapter.distributed.no_backward import refusing_backward
 from pipe_adapter.distributed.part import ModelPart
 from pipe_adapter.distributed.replicas import Replicated
@@ -109,7 +109,7 @@ class DistributedPipe(nn.Module):
             module, self._names, self.balance or stages, placement, layered=layered
         )
         self.balance = staged.balance
-        layout = Layout.fit(self.balance, schedule, self.data_parallel, ranks)
+        layout = RankLayout.fit(self.balance, schedule, self.data_parallel, ranks)
         cutting.check_distributable(staged, sharded=bool(shard) and layout.replicas > 1)
         options.warn_if_time_is_split(module, self.chunks, self.batch_dim)
         with everyone.communicating():
@@ -217,7 +217,7 @@ class DistributedPipe(nn.Module):
             )
         comm = self._part.comm
         if (
-            Layout.fit(self.balance, self.schedule, comm.layout.replicas, comm.world.size)
+            RankLayout.fit(self.balance, self.schedule, comm.layout.replicas, comm.world.size)
             != comm.layout
         ):
             raise ValueError(

@@ -61,7 +61,8 @@ class RankRun:
 
     def output(self) -> Any:
         """The whole batch's, on the last stage's rank."""
-        return self.call.batch.join(self.outputs, scalars=self._own_loss and self._own_loss.combine)
+        combine = self._own_loss.combine if self._own_loss else None
+        return self.call.batch.join(self.outputs, scalars=combine)
 
     def follow(self, schedule: Any) -> None:
         with torch.autograd.set_detect_anomaly(False):  # It would take a frame's bytes for NaNs.

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.frames import FrameSizes
-from pipe_adapter.distributed.layout import Layout, check_devices
+from pipe_adapter.distributed.layout import RankLayout, check_devices
 from pipe_adapter.distributed.message import Message, unpack
 from pipe_adapter.stage.split_backward import backward_to_inputs
 from tests.distributed.ranks import needs_pipelining
@@ -113,7 +113,7 @@ def test_a_split_backward_gives_the_gradients_of_a_whole_one(program):
 def test_each_rank_takes_its_own_device(monkeypatch):
     monkeypatch.setenv("PIPE_ADAPTER_CPU", "1")
     monkeypatch.setenv("LOCAL_RANK", "7")
-    layout = Layout.fit([2, 2], "1f1b", replicas=2, ranks=4)
+    layout = RankLayout.fit([2, 2], "1f1b", replicas=2, ranks=4)
 
     def indices(devices):
         return [layout.device_of(rank, devices).index for rank in range(4)]
