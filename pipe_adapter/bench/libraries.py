@@ -1,5 +1,6 @@
 """Other libraries' ways to split a model in one process, each set up as a job."""
 
+import logging
 import sys
 import warnings
 from functools import cache
@@ -79,5 +80,6 @@ def dispatched(trial: Trial) -> Job:
         if name not in above and name.rpartition(".")[0] in above
     }
     # With one device, as on the CPU, it would leave out the hooks that it has on several.
+    logging.getLogger("accelerate").setLevel(logging.ERROR)  # It would call the CPU offloading.
     accelerate.dispatch_model(model, device_map, force_hooks=True)
     return loop(case, model, model, case.devices)

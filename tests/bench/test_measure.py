@@ -84,7 +84,7 @@ def test_a_transformers_model_agrees_under_our_pipeline_and_under_accelerate():
 
 
 def test_rivals_run_with_their_own_schedule_and_rng():
-    rivals = ["train-step:schedule=zero_bubble_v:rng=layer", "distributed:schedule=interleaved"]
+    rivals = ["train-step:schedule=interleaved:rng=layer", "distributed:schedule=zero_bubble_v"]
     outcome = measure(case_of(model="waiting-split", sizes={"layers": 5, "ms": 0.1}, rivals=rivals))
     assert outcome.failed == {}
     assert names(outcome.left_out) == ["distributed"] * (torch.__version__ < (2, 10))
