@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pipe_adapter import DistributedPipe
+from pipe_adapter import DistributedPipe, apply_pipeline
 from pipe_adapter.blocks.replay.model import ReplayStage
 from tests.distributed.models import assert_same_gradients, batch
 from tests.distributed.ranks import on_ranks
@@ -193,6 +194,66 @@ def test_a_forward_of_any_form_gives_the_plain_gradients(name, checkpoint):
 def test_a_rank_may_run_several_stages(schedule):
     for model in (Net(adds_side_results, keeps_a_side_result, 6), Net(dense_skips, count=6)):
         compare(model, balance=[1] * 6, schedule=schedule, checkpoint="never")
+
+
+@on_ranks(3)
+def test_the_v_schedule_with_borrowed_weights():
+    model = Net(weights_read_directly, count=6, scale=nn.Parameter(torch.rand(4)))
+    compare(model, balance=[1] * 6, schedule="zero_bubble_v", checkpoint="never")
+
+
+@on_ranks(3)
+def test_a_compiled_block():
+    model = Net(outer_residuals)
+    plain = copy.deepcopy(model)
+    model.blocks[1] = torch.compile(model.blocks[1], backend="eager")
+    x, _ = batch()
+    assert_close(DistributedPipe(model, chunks=2)(x), plain(x))
+
+
+@on_ranks(3)
+def test_autocast_inference_mode_and_ranks_without_the_batch():
+    model = Net(in_place)
+    plain = copy.deepcopy(model)
+    pipe = DistributedPipe(model, chunks=2)
+    x, _ = batch()
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert_close(pipe() if dist.get_rank() else pipe(x), plain(x))
+
+
+@on_ranks(3)
+def test_layer_seeds_give_the_dropout_of_one_process():
+    def drops(self, x):
+        for block in self.blocks:
+            x = block(F.dropout(x, 0.2))
+        return x
+
+    model = Net(drops, lambda self, x: F.dropout(self.f(x), 0.2))
+    alone = apply_pipeline(copy.deepcopy(model), devices=["cpu"], chunks=2, rng="layer")
+    outputs, (x, _) = [], batch()
+    for each in (alone, DistributedPipe(model, chunks=2, rng="layer")):
+        torch.manual_seed(1)
+        outputs.append(each(x))
+    assert (outputs[0] == 0).any()
+    assert_close(*outputs)
+
+
+@on_ranks(3)
+def test_a_loss_from_an_earlier_stage_is_weighed_by_rows_with_a_warning():
+    def supervised(self, x, labels):
+        losses = [F.cross_entropy(x := block(x), labels) for block in self.blocks]
+        return sum(losses)
+
+    model = Net(supervised)
+    plain = copy.deepcopy(model)
+    pipe = DistributedPipe(model, chunks=2)
+    x, labels = batch(7)[0], torch.randint(4, (7,))
+    plain(x, labels).backward()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pipe.train_step(x, labels=labels)
+    assert_same_gradients(pipe, plain)
+    assert dist.get_rank() < 2 or "micro-batch" in str(caught[0].message)
 
 
 class UNet(nn.Module):

@@ -131,7 +131,8 @@ class ReplayedModel:
             return sent or True
 
         sent = Transcript()
-        with _counting_writes():
+        # Compiled code would trace the rehearsal's own checks.
+        with _counting_writes(), torch.compiler.set_stance("force_eager"):
             for stage in range(len(self.stages)):
                 results = self._share(partial(rehearse, stage, sent), exchange)
                 if not (sent := next(result for result in results if result is not None)):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipe_adapter._utils.undo import Binding
-from pipe_adapter.batch.recorder import LossRecorder
+from pipe_adapter.batch.recording.recorder import LossRecorder
 
 HOOK = "a forward hook"
 
