@@ -11,9 +11,9 @@ import sys
 import time
 
 import torch
-from plan_memory import cross_entropy, distilgpt2
+from transformers import AutoModelForCausalLM
 
-from pipe_adapter import Pipe, plan
+from pipe_adapter import apply_pipeline, plan, remove_pipeline, train_step
 from pipe_adapter.split.balance import even_balance
 
 
@@ -23,23 +23,24 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    model, _, _ = distilgpt2()
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     tokens = torch.randint(50257, (args.rows, args.length))
-    planned = plan(model, tokens, stages=2)
+    planned = plan(model, tokens, labels=tokens, stages=2)
     print(planned, flush=True)
 
-    layers = len(model)
+    layers = len(planned.layers)
     options = {"chunks": planned.chunks, "checkpoint": planned.checkpoint}
     best = dict.fromkeys(range(1, layers), float("inf"))
     for number in range(args.rounds):
         for first in best:
-            pipe = Pipe(model, [first, layers - first], devices=["cpu:0", "cpu:1"], **options)
-            pipe.zero_grad()
+            apply_pipeline(model, [first, layers - first], devices=["cpu:0", "cpu:1"], **options)
+            model.zero_grad()
             start = time.perf_counter()
-            pipe.train_step(tokens, target=tokens, loss_fn=cross_entropy)
+            train_step(model, tokens, labels=tokens)
             seconds = time.perf_counter() - start
+            remove_pipeline(model)
             best[first] = min(best[first], seconds)
-            print(f"round {number}: {pipe.balance} {seconds:.2f} s", file=sys.stderr)
+            print(f"round {number}: {[first, layers - first]} {seconds:.2f} s", file=sys.stderr)
 
     for first, seconds in best.items():
         balance = [first, layers - first]

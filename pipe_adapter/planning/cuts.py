@@ -10,20 +10,23 @@ from pipe_adapter.planning.search import CutSearch
 from pipe_adapter.planning.solver import partition
 from pipe_adapter.planning.workload import stage_devices
 
-MOST_DEVICES_TRIED = 64
+_MOST_DEVICES = 64
+_TAKERS = 3  # How many of the least burdened devices a layer may move to.
 
 
 def best_balance(problem: Problem, limits: Sequence[float], *, quick: bool = False) -> list[int]:
     """The balance with the shortest step that fits, or else the one that comes nearest.
 
-    With ``quick``, any balance will do where it is plain that none fits.
+    With ``quick``, even stages will do where the devices together have too little memory.
     """
     stages = len(stage_devices(problem.workload.schedule, len(limits)))
     even = partition(problem.times, stages)
     if quick and problem.memory_floor(1, 0, problem.layers) > sum(limits):
         return even
     if not problem.workload.goes_by_depth:
-        return _improved(problem, even, limits)
+        least = problem.outcomes(even, [0] * len(limits)) if quick else []
+        is_hopeless = sum(outcome.memory.peak for outcome in least) > sum(limits)
+        return even if is_hopeless else _improved(problem, even, limits)
     if problem.excess(even, limits) <= 0:
         if not any(outcome.stages[0].recomputed for outcome in problem.outcomes(even, limits)):
             return even
@@ -39,11 +42,11 @@ def fewest_devices(problem: Problem, limit: float, more_than: int = 0) -> int | 
     if any(problem.memory_floor(1, i, i + 1) > limit for i in range(problem.layers)):
         return None
     each = len(stage_devices(problem.workload.schedule, 1))
-    most = min(problem.layers // each, MOST_DEVICES_TRIED)
+    most = min(problem.layers // each, _MOST_DEVICES)
     least = max(more_than + 1, math.ceil(problem.memory_floor(1, 0, problem.layers) / limit))
     for devices in range(least, most + 1):
         limits = [limit] * devices
-        if problem.excess(best_balance(problem, limits), limits) <= 0:
+        if problem.excess(best_balance(problem, limits, quick=True), limits) <= 0:
             return devices
     return None
 
@@ -116,9 +119,10 @@ def _improved(problem: Problem, balance: list[int], limits: Sequence[float]) -> 
         return sorted(burdens(balance), reverse=True), sum(size**2 for size in balance)
 
     def moves(balance: list[int]) -> Iterator[list[int]]:
-        worst = (loads := burdens(balance)).index(max(loads))
+        *others, worst = sorted(range(len(limits)), key=burdens(balance).__getitem__)
+        takers = [s for s, device in enumerate(devices) if device in (*others[:_TAKERS], worst)]
         for giver in (s for s, size in enumerate(balance) if devices[s] == worst and size > 1):
-            for taker in (s for s in range(len(balance)) if s != giver):
+            for taker in (s for s in takers if s != giver):
                 yield [size - (s == giver) + (s == taker) for s, size in enumerate(balance)]
 
     tried = [balance]

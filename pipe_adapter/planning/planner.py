@@ -71,7 +71,7 @@ class Planner:
             foreach = accelerator.has_streams(self._profiler.device)
             workload = PipelineWorkload(*key, self._optimizer, foreach)
             costs = self._costs(chunks)
-            batch = self._profiler.on_first_stage(workload, loss=costs[-1][-1])
+            batch = self._profiler.on_first_stage(workload, costs)
             self._problems[key] = Problem(costs, workload, batch)
         return self._problems[key]
 

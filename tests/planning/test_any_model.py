@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipe_adapter import plan
+from pipe_adapter import apply_pipeline, plan, train_step
 from tests.planning.marks import needs_plan
 from tests.planning.test_plan import FLOAT, blocks, peaks
 
@@ -91,6 +91,21 @@ def test_the_line_and_the_device_map():
     assert planned.device_map == {"embed": 0, "gate": 0, "head": 0} | layers
     assert [each.schedule for each in planned.alternatives] == ["gpipe", "1f1b"]
     assert plan(Model(), TOKENS, stages=1).device_map == {"": 0}
+
+
+def test_the_line_trains_as_the_plain_model_does():
+    model, tokens = Model(), TOKENS.repeat(64)
+    options = {"labels": tokens, "stages": 2, "chunks": 4}
+    limit = peaks(plan(model, tokens, **options))[0] - 1
+    planned = plan(model, tokens, memory_limit=[limit, "1GiB"], **options)
+    assert planned.checkpoint
+    plain = copy.deepcopy(model)
+    eval(str(planned).splitlines()[-1], {"apply_pipeline": apply_pipeline, "model": model})
+    train_step(model, tokens, labels=tokens)
+    plain(tokens, tokens).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    with pytest.raises(ValueError, match="Call remove_pipeline"):
+        plan(model, tokens, **options)
 
 
 def test_a_sequential_costs_the_same_by_its_blocks():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipe_adapter import Pipe, plan
+from pipe_adapter import Pipe, apply_pipeline, plan, train_step
 from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 from tests import simgpu
 
@@ -55,5 +55,39 @@ def test_peaks_of_a_pipe(schedule):
             loss_fn(output, y.to(output.device)).backward()
         else:
             pipe.train_step(inputs, target=y, loss_fn=loss_fn)
+
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "inference"])
+def test_peaks_of_a_language_model(schedule):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=512, num_hidden_layers=8, attn_implementation="eager", **sizes
+    )
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(512, (8, 64))
+    trains = schedule != "inference"
+    options = {"stages": 4, "chunks": 4, "schedule": schedule, "optimizer": "sgd"}
+    options |= {"labels": tokens} if trains else {"logits_to_keep": 1}
+    p = plan(model, tokens, **options)
+    if schedule == "1f1b":
+        p = plan(model, tokens, memory_limit=[peaks(p)[0] * 0.9, *["1GiB"] * 3], **options)
+        assert p.checkpoint
+
+    def build():
+        chosen = {"chunks": p.chunks, "checkpoint": p.checkpoint}
+        chosen |= {"schedule": schedule} if trains else {}
+        devices = [simgpu.DEVICES[index] for index in p.devices]
+        return apply_pipeline(model.train(trains), p.balance, devices=devices, **chosen)
+
+    def step(model):
+        inputs = tokens.to("sim:0")
+        if not trains:
+            model.generate(inputs[:, :-1], max_new_tokens=1, do_sample=False, pad_token_id=0)
+        elif schedule == "gpipe":
+            model(inputs, labels=inputs).loss.backward()
+        else:
+            train_step(model, inputs, labels=inputs)
 
     assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)

@@ -14,6 +14,7 @@ from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import assign_stages, nearest_blocks
 from pipe_adapter.blocks.finding import Blocks, parents, parse_blocks
+from pipe_adapter.blocks.pipeline import pipeline_of
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.profiling.layer_run import LayerRun, as_leaf
 from pipe_adapter.planning.profiling.persistent import TensorUse, persistent_tensors
@@ -39,6 +40,8 @@ class BlockProfiler(Profiler):
         inference: bool,
     ) -> None:
         named = [(name, model.get_submodule(name)) for name in parse_blocks(model, blocks)]
+        if any(pipeline_of(module) for module in model.modules()):
+            raise ValueError("The model is a pipeline already. Call remove_pipeline on it first.")
         args, kwargs = batch
         if any(map(huggingface.is_cache, (*args, *kwargs.values()))):
             raise ValueError(
@@ -63,10 +66,13 @@ class BlockProfiler(Profiler):
         ]
         self._persistent = persistent_tensors(uses, 2 * len(named))
 
-    def on_first_stage(self, workload: PipelineWorkload, loss: LayerCost) -> int:
-        # A call brings the micro-batches' outputs back to the first device, and joins them there.
-        outputs = 0 if workload.is_train_step else sum(taken.size for taken in loss.inputs)
-        return sum(map(size_of, tree.tensors(self._whole))) + 2 * workload.chunks * outputs
+    def on_first_stage(self, workload: PipelineWorkload, costs: list[list[LayerCost]]) -> int:
+        each = 0
+        if not workload.is_train_step:  # The outputs come back here, and are then joined.
+            each += 2 * sum(taken.size for taken in costs[-1][-1].inputs)
+        if not workload.trains:  # The model's forward holds its embeddings and masks to its end.
+            each += sum(given.size for given in costs[0][0].outputs)
+        return sum(map(size_of, tree.tensors(self._whole))) + workload.chunks * each
 
     def module_stages(self, balance: Sequence[int]) -> dict[str, int]:
         """The stage of each module that holds tensors, under the shortest names that tell."""

@@ -10,15 +10,16 @@ from pipe_adapter.planning.units import size_of
 # A mixture of experts multiplies each token by its own expert's weights, all in one operator.
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 _GROUPED_BACKWARD = "transformers.grouped_mm_fallback_backward.default"
+_ONE, _TRUE = torch.tensor(1.0, device="cpu"), torch.tensor(True, device="cpu")
 
 
 def run(operator: Any, args: Any, kwargs: Any) -> Any:
     """Call ``operator``, or stand in for it where meta tensors would stop a common model."""
     if operator is torch.ops.aten.rand.default and not args[0]:
         # LayerDrop skips a layer if this is small. A constant can be read, and keeps them all.
-        return torch.tensor(1.0, dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+        return torch.ops.aten.lift_fresh_copy.default(_ONE)
     if operator is torch.ops.aten._is_all_true.default and _has_no_values(args[0]):
-        return torch.tensor(True)  # Only assertions ask this.
+        return torch.ops.aten.lift_fresh_copy.default(_TRUE)  # Only assertions ask this.
     if str(operator) == _GROUPED[0] and _has_no_values(args[0]) and args[0].dim() == 2:
         # Its meta kernel takes only bfloat16, though the real ones take more.
         left, right, offsets = args[:3]

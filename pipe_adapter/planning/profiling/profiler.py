@@ -63,7 +63,7 @@ class Profiler(ABC):
                 args, kwargs = tree.map_tensors(self._input, batch, fresh=True)
             return self._costs(args, kwargs)
 
-    def on_first_stage(self, workload: PipelineWorkload, loss: LayerCost) -> int:
+    def on_first_stage(self, workload: PipelineWorkload, costs: list[list[LayerCost]]) -> int:
         """The bytes that the caller keeps on the first stage's device."""
         return sum(map(size_of, tree.tensors(self._whole[0])))
 
