@@ -3,6 +3,8 @@
 import ast
 import math
 import re
+import symtable
+import sys
 import warnings
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -63,6 +65,9 @@ def _python_tree(text: str) -> ast.Module | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            if sys.version_info < (3, 11):  # There `ast.parse` checks no depth, and may crash.
+                with suppress(SyntaxError):
+                    symtable.symtable(text, "<source>", "exec")
             return ast.parse(text)
         except (MemoryError, RecursionError):
             raise Unreadable(TOO_DEEP) from None
