@@ -140,7 +140,7 @@ LOSSES = {
     "explicit sizes": (with_sizes, LABELS),
     "labels changed in place": (relabelled, LABELS),
     "labels selected": (lambda o, t: F.cross_entropy(o[t > 0], t[t > 0]), LABELS),
-    "values selected": (lambda o, t: F.mse_loss(o[t > 0.3], t[t > 0.3]), VALUES),
+    "values selected": (lambda o, t: F.mse_loss(o[t > 0], t[t > 0]), VALUES * FULL[..., None]),
     "selected by hand": (lambda o, t: o[t >= 0].square().mean(), LABELS),
     "masked mean": (masked, LABELS),
     "clamped count": (partial(masked, divisor=lambda n: n.clamp(min=1)), LABELS),
@@ -185,12 +185,12 @@ LOSSES = {
 }
 
 
-# torch 1.13 hides tensor[index] from a function mode, so there these warn.
+# torch 2.3 and older hide tensor[index] from a function mode, so there these warn.
 INDEXING = ("labels selected", "values selected", "selected by hand", "row by row")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[needs_torch(2, 0)] * (n in INDEXING)) for n in LOSSES]
+    "name", [pytest.param(n, marks=[needs_torch(2, 10)] * (n in INDEXING)) for n in LOSSES]
 )
 def test_a_loss_is_weighed_by_what_it_does(name):
     check(*LOSSES[name])
