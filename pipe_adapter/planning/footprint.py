@@ -48,7 +48,9 @@ class StageModel:
         self.gradients = total_size(self.persistent, "gradient") * workload.trains
         self._live = Liveness(costs, holds_cuts=workload.is_train_step, lead=position.depth - 1)
         self._layers = self._live.layers
-        self._recomputes_early = workload.is_train_step or not position.last
+        self._recomputes_early = workload.recomputes_early and (
+            workload.is_train_step or not position.last
+        )
         self.joined = self.loss_peak = 0
         if position.last and not workload.is_train_step:
             # pipe(x) joins the outputs, and the loss then works on the whole batch at once.

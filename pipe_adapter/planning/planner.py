@@ -32,9 +32,7 @@ class Planner:
     def __init__(self, profiler: Profiler, schedule: str, optimizer: str) -> None:
         self._profiler, self._rows = profiler, profiler.rows
         self._schedule = one_of(PLANNED, schedule, "schedule")
-        self._possible = [
-            s for s in SCHEDULES if profiler.can_split_backward or s not in SPLIT_BACKWARD
-        ]
+        self._possible = [s for s in SCHEDULES if profiler.is_for_pipe or s not in SPLIT_BACKWARD]
         if self._schedule not in (*self._possible, INFERENCE):
             raise ValueError(
                 f"schedule={schedule!r} needs an nn.Sequential in a Pipe, and this plan is for "
@@ -69,7 +67,7 @@ class Planner:
         key = (schedule or self._schedule, chunks)
         if key not in self._problems:
             foreach = accelerator.has_streams(self._profiler.device)
-            workload = PipelineWorkload(*key, self._optimizer, foreach)
+            workload = PipelineWorkload(*key, self._optimizer, foreach, self._profiler.is_for_pipe)
             costs = self._costs(chunks)
             batch = self._profiler.on_first_stage(workload, costs)
             self._problems[key] = Problem(costs, workload, batch)

@@ -130,6 +130,8 @@ class Problem:
         costs, layers = self._flat[self._slice(span)], self._layer_of[self._slice(span)]
         *later, early = [costs[index].forward_time for index in recomputed] or [0]
         backward = sum(cost.backward_time for cost in costs) + sum(later)
+        if not self.workload.recomputes_early:
+            backward, early = backward + early, 0
         weights = sum(cost.weights_time for cost in costs)
         if self.workload.splits_backward and not any(i.needs_gradient for i in costs[0].inputs):
             weights = backward

@@ -51,6 +51,8 @@ class PipelineWorkload(NamedTuple):
     optimizer: OptimizerCost
     foreach: bool
     """Whether the optimizer updates all parameters at once, as it does on a GPU."""
+    recomputes_early: bool = True
+    """Whether a stage recomputes while it waits for its gradient."""
 
     @property
     def trains(self) -> bool:

@@ -29,7 +29,7 @@ from pipe_adapter.split.ties import tensor_slots
 class BlockProfiler(Profiler):
     """The layers are the model's blocks, as ``apply_pipeline`` counts them."""
 
-    can_split_backward = False
+    is_for_pipe = False
 
     def __init__(
         self,

@@ -28,7 +28,8 @@ class LayerError(RuntimeError):
 class Profiler(ABC):
     """A model and a sample batch. ``layers`` are what a balance counts, by name."""
 
-    can_split_backward = True
+    is_for_pipe = True
+    """Only a ``Pipe`` splits its backward, and recomputes before the gradient is there."""
 
     def __init__(
         self,
