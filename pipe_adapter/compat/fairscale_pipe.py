@@ -36,6 +36,8 @@ class FairscalePipe(BalancedDialect):
         style: PipelineStyle = PipelineStyle.SingleProcess,
         **unknown: Any,
     ) -> None:
+        if not isinstance(style, PipelineStyle):
+            raise TypeError(f"style must be a PipelineStyle, not {style!r}. Leave it out.")
         if style is not PipelineStyle.SingleProcess:
             raise NotImplementedError(f"style={style} is not served. {MANY_PROCESSES.advice}")
         super().__init__(
