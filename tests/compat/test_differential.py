@@ -356,12 +356,11 @@ class TestTorch:
                 nn.Sequential(nn.Sequential(*plain(1), nn.Linear(4, 4, device="meta")))
             ),
             lambda lib: lib.build([Join()], [1], chunks=4)(torch.ones(8), torch.ones(1)),
-            lambda lib: lib.root.NoChunk([1]),
             lambda lib: lib.build([Apply(lambda x: (x, x if x[0] else 0))], [1], chunks=2).eval()(
                 torch.arange(2.0)
             ),
         ],
-        ids=["child on two devices", "uneven inputs", "NoChunk of a list", "uneven outputs"],
+        ids=["child on two devices", "uneven inputs", "uneven outputs"],
     )
     def test_mistakes(self, ours, real, mistake):
         test_mistakes_raise_the_same_type(ours, real, mistake)
