@@ -132,7 +132,9 @@ class BatchLoss:
         for index, scalar in enumerate(scalars):
             if self._rows[index]:
                 recorder = self._recorders.get(index)
-                found = self._read(index, recorder and recorder.read(), scalar, None, audit)
+                found = self._read(
+                    index, recorder.read() if recorder else None, scalar, None, audit
+                )
                 parts.append(self._weighed(index, scalar, found, self._shares.totals))
         audit.report(self._shares.counts)
         return _weighted_sum(parts)
@@ -166,7 +168,7 @@ class BatchLoss:
     def _compute(self, index: int, output: Any, target: Any) -> tuple[Tensor, Record | None]:
         if self._loss_fn is None:
             recorder = self._recorders.pop(index, None)
-            return own_loss(output), recorder and recorder.read()
+            return own_loss(output), recorder.read() if recorder else None
         if not self._is_watched:
             return checked_loss(self._loss_fn(output, target)), None
         record = self._new_record(index)

@@ -91,8 +91,9 @@ def check_not_shadowed(model: nn.Module, loss_reduction: Any, loss_scale: Any) -
     has_scale = not (isinstance(loss_scale, float) and loss_scale == 1)
     given = ["loss_reduction"] * (loss_reduction is not None) + ["loss_scale"] * has_scale
     for path, layer in model.named_modules() if given else ():
+        kind: Any = type(layer)
         for name in given:
-            if name in _forward_parameters(type(layer)):
+            if name in _forward_parameters(kind):
                 raise TypeError(
                     f"{name} is an argument of train_step, so it cannot reach the layer {path!r}, "
                     "whose forward names it too.\nRename that layer's parameter, or use "
@@ -101,7 +102,7 @@ def check_not_shadowed(model: nn.Module, loss_reduction: Any, loss_scale: Any) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _forward_parameters(kind: type) -> frozenset[str]:
+def _forward_parameters(kind: Any) -> frozenset[str]:
     forward = inspect.getattr_static(kind, "forward")
     return frozenset(inspect.signature(forward).parameters if inspect.isfunction(forward) else ())
 

@@ -37,7 +37,9 @@ class Node:
 class Source(Node):
     """One of the batch's tensors, at ``place`` in every micro-batch."""
 
-    def __init__(self, value: Tensor, place: Hashable, dim: int | None, *, whole: bool) -> None:
+    def __init__(
+        self, value: Tensor, place: tuple[Hashable, int], dim: int | None, *, whole: bool
+    ) -> None:
         super().__init__(value)
         self.place = place
         self.dim = dim

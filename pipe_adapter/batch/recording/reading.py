@@ -150,7 +150,8 @@ def _is_penalty(output: Any, term: Term) -> bool:
     made = {tensor.grad_fn for tensor in tree.tensors(output)} - {None}
     if not made or term.value is None or term.value.grad_fn is None:
         return False
-    seen, waiting = set(), [term.value.grad_fn]
+    seen: set[Any] = set()
+    waiting: list[Any] = [term.value.grad_fn]
     while waiting and not made & seen:
         seen.update(waiting)
         waiting = list({n for node in waiting for n, _ in node.next_functions if n} - seen)

@@ -83,7 +83,7 @@ class Record:
     def step(
         self, name: str, function: Any, args: Any, kwargs: Any, result: Any, tracked: bool
     ) -> None:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if name in ("getitem", "masked_select") and len(args) == 2 and _is_mask(args[1]):
             self.select(result, args[1])
             name = "masked"

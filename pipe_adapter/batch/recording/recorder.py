@@ -128,7 +128,9 @@ class LossRecorder(TorchFunctionMode):
         else:
             # Here a mean of nothing would have a gradient of NaN too.
             summing = "none" if prediction.dtype == torch.float16 else "sum"
-            legacy = {key: None for key in ("size_average", "reduce") if key in given}
+            legacy: dict[str, Any] = {
+                key: None for key in ("size_average", "reduce") if key in given
+            }
             values = func(**{**given, **legacy, "reduction": summing})
             count = counter[0](*counter[1])
             result = (torch_losses.precise_sum(values) / (count + (count == 0))).to(values.dtype)
