@@ -6,12 +6,14 @@ such as ``torch.cuda``, before that. Generators have no generic interface yet.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-Stream = Event = Any  # Their classes depend on the backend, and on torch's version.
+# Their classes depend on the backend, and on torch's version.
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
 
 _IS_GENERIC = hasattr(getattr(torch, "accelerator", None), "device_index")
 

@@ -44,7 +44,8 @@ class ForwardRun(Run):
     def send(self, task: Task | None, sent: dict[int, StageInputs], microbatch: int) -> None:
         sender = CALLER if task is None else task.stage.index
         # Queued in front of the wait for the gradient, recomputation fills that idle time.
-        recompute = task and task.recomputation and partial(recompute_now, task.recomputation)
+        dropped = None if task is None else task.recomputation
+        recompute = None if dropped is None else partial(recompute_now, dropped)
         skips: list[Transfer] = []
         for receiver, tensor in self.leaving(sent, microbatch):
             is_skip = receiver > sender + 1

@@ -164,7 +164,7 @@ class Run:
     def arrived(self, sender: int, stage: int, microbatch: int, tensor: Tensor) -> Tensor | None:
         """The stage's copy of ``tensor``; None if the stage can use the original's memory."""
         transfer = self.states[microbatch].transfers.pop((sender, stage, id(tensor)), None)
-        return transfer and transfer.receive()
+        return None if transfer is None else transfer.receive()
 
     # What all of a stage's tasks use: tied weights, keywords and the target.
 

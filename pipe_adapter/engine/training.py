@@ -94,8 +94,9 @@ class TrainingRun(Run):
             if leaf.grad is not None
         ]
         if found := found + [(tensor, transfer.receive()) for tensor, transfer in shared]:
+            tensors, gradients = zip(*found, strict=True)
             with self.call.state.without_autocast().applied():
-                torch.autograd.backward(*zip(*found, strict=True))
+                torch.autograd.backward(tensors, gradients)
 
     # How tensors get across a cut.
 

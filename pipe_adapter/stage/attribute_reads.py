@@ -42,7 +42,7 @@ class _WatchedAttribute:
             self._report()
         value = self._default if instance is None else vars(instance).get(self._name, self._default)
         if value is _MISSING:
-            return getattr(super(self._cls, owner), self._name)  # type: ignore[arg-type]
+            return getattr(super(self._cls, owner), self._name)
         return value
 
     def __set__(self, instance: Any, value: Any) -> None:

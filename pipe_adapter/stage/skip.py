@@ -1,10 +1,10 @@
 """Skip connections: a layer stashes a value by name, and a later layer pops it."""
 
-import inspect
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
@@ -125,7 +125,7 @@ def _serve(
     commands: Any, on_stash: Callable[[str, Any], None], on_pop: Callable[[str], Any]
 ) -> Any:
     """What a layer's ``forward`` returns, after all that it yields on the way has been done."""
-    if not inspect.isgenerator(commands):
+    if not isinstance(commands, GeneratorType):
         return commands
     reply = None
     while True:

@@ -156,7 +156,7 @@ def _state(module: nn.Module) -> Iterator[tuple[dict[str, Any], Any]]:
 
 
 def _copy_state(
-    replicas: list[nn.Module], copy: Callable[[Tensor, Hashable], Tensor]
+    replicas: list[nn.Module], copy: Callable[[Tensor, Any], Tensor]
 ) -> list[tuple[Any, Any]]:
     """Give ``replicas`` their own tensors and generators. Returns each original with its copy."""
     made: dict[int, tuple[Any, Any]] = {}  # One buffer may sit in several slots.
