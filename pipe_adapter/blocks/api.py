@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.errors import warn
 from pipe_adapter.batch.loss import LossFn, LossWeight
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement
@@ -59,7 +60,8 @@ def apply_pipeline(
         schedule: The order of ``train_step``: ``"1f1b"``, ``"gpipe"`` or ``"interleaved"``.
         rng: ``"layer"`` makes random numbers the same whatever the balance and the schedule.
     """
-    names = parse_blocks(model, blocks) if _is_plain(model) else []
+    _check_is_plain(model)
+    names = parse_blocks(model, blocks)
     base = huggingface.base_model(model)
     inside = set(base.modules()) - {base}
     if outside := [name for name in names if model.get_submodule(name) not in inside]:
@@ -88,19 +90,30 @@ def apply_pipeline(
         schedule,
         options.parse_rng(rng),
     )
+    if pipeline.chunks > 1:
+        _warn_if_time_comes_first(base)
     complete_empty_model(model)
     pipeline.attachment = Attachment(pipeline, model)
     return model
 
 
-def _is_plain(model: Any) -> bool:
+def _check_is_plain(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
     for name, module in model.named_modules():
         if ATTRIBUTE in vars(module) or isinstance(module, Pipeline):
             fix = "Call remove_pipeline on it first" if ATTRIBUTE in vars(module) else "Use that"
             raise ValueError(f"{name or 'The model'} is a pipeline already. {fix}.")
-    return True
+
+
+def _warn_if_time_comes_first(model: nn.Module) -> None:
+    found = (name for name, m in model.named_modules() if getattr(m, "batch_first", None) is False)
+    if not huggingface.is_pretrained(model) and (name := next(found, None)):
+        warn(
+            f"Layer {name} has batch_first=False, but inputs are split on dimension 0. If they are "
+            "(time, batch, ...), that cuts up the sequences: make the model take and return its "
+            "batch first."
+        )
 
 
 def remove_pipeline(model: nn.Module) -> None:
@@ -134,13 +147,7 @@ def train_step(
     parameters = inspect.signature(pipeline.model.forward).parameters
     if loss_fn is None and target is not None and "target" in parameters:
         kwargs, target = {**kwargs, "target": target}, None
-    given = [name for name, value in loss.items() if value is not None]
-    for name in given if loss_scale == 1 else [*given, "loss_scale"]:
-        if name in parameters:
-            raise TypeError(
-                f"Both train_step and the model's forward have an argument {name!r}.\n"
-                "Rename the model's, or call the model and run backward() on its loss."
-            )
+    options.check_not_shadowed(model, loss_reduction, loss_scale)
     step = torch_compat.never_compiled(pipeline.train_step)
     return step(model, inputs, kwargs, target, *loss.values(), loss_scale)
 

@@ -64,7 +64,7 @@ class ForwardPass:
             self.activate(undo)
             undo.later(self.weights.transport.settle)
             output = self.run_part(function, *self.take_inputs((args, kwargs)))
-            return self.bring(output, self.pipeline.output_device((args, kwargs)))
+            return self.pipeline.deliver(output, self.pipeline.output_device((args, kwargs)))
 
         return undoing(run)
 

@@ -46,6 +46,4 @@ class GenerationRun(BlockRun):
             microbatch.mover.forget(events=True)
 
     def collect(self, microbatch: Microbatch) -> Any:
-        if self.device == self.engine.homes[0]:
-            return microbatch.output
-        return super().collect(microbatch)
+        return microbatch.output

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import overrides
 from torch.overrides import TorchFunctionMode
 
 from pipe_adapter._utils.torch_compat import next_sequence_number
@@ -12,7 +13,7 @@ from pipe_adapter._utils.undo import Undo
 def push_function_modes(undo: Undo, modes: Sequence[TorchFunctionMode]) -> None:
     undo.later(_set_function_modes, torch._C._len_torch_function_stack(), ())
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        overrides._push_mode(mode)
 
 
 def suspend_function_modes(undo: Undo, modes: Sequence[TorchFunctionMode]) -> None:
@@ -25,9 +26,9 @@ def suspend_function_modes(undo: Undo, modes: Sequence[TorchFunctionMode]) -> No
 
 def _set_function_modes(depth: int, modes: Sequence[TorchFunctionMode]) -> None:
     while torch._C._len_torch_function_stack() > depth:
-        torch._C._pop_torch_function_stack()
+        overrides._pop_mode()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        overrides._push_mode(mode)
 
 
 def skip_sequence_numbers(until: int) -> None:
@@ -37,4 +38,8 @@ def skip_sequence_numbers(until: int) -> None:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    try:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+    except RuntimeError:  # torch 1.13 has no other way to tell.
+        return False
+    return True

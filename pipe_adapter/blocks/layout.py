@@ -25,7 +25,7 @@ ModuleDevices = dict[nn.Module, torch.device]
 
 
 @dataclass
-class Layout:
+class ModelLayout:
     balance: list[int]
     devices: list[torch.device]
     """Each stage's."""
@@ -39,7 +39,7 @@ def choose_layout(
     balance: Balance | None,
     devices: Devices | None,
     placement: Placement | None,
-) -> Layout:
+) -> ModelLayout:
     """Follow the arguments, else the placement that the model has, else share it out evenly."""
     now = current_devices(model)
     runs = [(len(list(run)), d) for d, run in groupby(now[model.get_submodule(b)] for b in blocks)]
@@ -70,7 +70,7 @@ def choose_layout(
         is_free = stays and not is_directed and seen.isdisjoint(held)
         modules.setdefault(module, now[module] if is_free else chosen[stages[name]])
         seen |= held
-    return Layout(sizes, chosen, modules)
+    return ModelLayout(sizes, chosen, modules)
 
 
 def current_devices(model: nn.Module) -> ModuleDevices:

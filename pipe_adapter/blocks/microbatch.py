@@ -19,7 +19,7 @@ from pipe_adapter.blocks.forward_pass import ForwardPass, Function
 from pipe_adapter.blocks.survey import Block
 from pipe_adapter.schedules import Action, Kind
 from pipe_adapter.stage.randomness import TaskGenerator, seed_layer
-from pipe_adapter.stage.recompute import Recomputation, recomputed
+from pipe_adapter.stage.recompute import recomputed
 from pipe_adapter.stage.task import Task
 
 if TYPE_CHECKING:
@@ -123,7 +123,9 @@ class Microbatch(ForwardPass):
             self.run.arrived((args, kwargs))
         self.seed(block.name)
         if self.run.recomputes(block, self.index) and self._can_recompute(block, args, kwargs):
-            output = self._recomputed(block, function, args, kwargs)
+            # Recomputation rebinds its modules, which another worker must not see.
+            unshared = self.run.survey.unshared.get(block.module)
+            output = recomputed(self.task, block.module, args, kwargs, function, modules=unshared)
         else:
             output = function(*args, **kwargs)
         self._blocks_run += 1
@@ -146,12 +148,6 @@ class Microbatch(ForwardPass):
             )
             return False
         return True
-
-    def _recomputed(self, block: Block, function: Function, args: Any, kwargs: Any) -> Any:
-        # Recomputation rebinds its modules, which another worker must not see.
-        if (unshared := self.run.survey.unshared.get(block.module)) is not None:
-            return Recomputation(self.task, unshared, function).first_run(self.task, args, kwargs)
-        return recomputed(self.task, block.module, args, kwargs, function)
 
 
 class _OwnCpuNumbers(TorchFunctionMode):

@@ -19,7 +19,7 @@ from pipe_adapter.blocks.forward_pass import ForwardPass, Function, active
 from pipe_adapter.blocks.generation import GenerationRun
 from pipe_adapter.blocks.huggingface.generation import GenerateCall
 from pipe_adapter.blocks.huggingface.settings import without_needless_cache
-from pipe_adapter.blocks.layout import Layout, with_descendants
+from pipe_adapter.blocks.layout import ModelLayout, with_descendants
 from pipe_adapter.blocks.run import BlockRun
 from pipe_adapter.blocks.survey import Block, BlockSurvey
 from pipe_adapter.blocks.training import BlockTrainingRun
@@ -41,7 +41,7 @@ def pipeline_of(model: nn.Module) -> "BlockPipeline | None":
 @dataclass(eq=False, repr=False)
 class BlockPipeline:
     model: nn.Module
-    layout: Layout
+    layout: ModelLayout
     block_list: Sequence[Block]
     chunks: int
     checkpoint: str | list[str]
@@ -99,7 +99,8 @@ class BlockPipeline:
             return self.forward_part(function, args, kwargs)
         # A step of decoding is too small to gain from a split, which would copy the whole cache.
         has_cache = any(map(huggingface.is_cache, (*args, *kwargs.values())))
-        batch = self._split(args, self._for_recomputation(kwargs), None, whole=has_cache)
+        chunks = 1 if has_cache else self.chunks
+        batch = microbatch.split((args, self._for_recomputation(kwargs), None), chunks, 0)
         return undoing(self._run, partial(BlockRun, self, batch), function)
 
     def forward_part(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,11 +154,13 @@ class BlockPipeline:
     def _generate(self, undo: Undo, call: GenerateCall, function: Function) -> Any:
         undo.hold(self._lock)
         call.prepare_model(undo)
-        whole = self._is_unsplit or not call.can_split()
-        batch = self._split(call.args, call.inputs, None, whole=whole)
+        # One micro-batch a device keeps all busy. Each further one would read the weights again.
+        chunks = min(self.chunks, len(set(self.devices)))
+        chunks = chunks if call.can_split() and not self._is_unsplit else 1
+        batch = microbatch.split((call.args, call.inputs, None), chunks, 0)
         run = GenerationRun(self, batch, may_draw=call.samples())
         outputs = run.run(partial(function, **call.settings))
-        return outputs[0] if len(outputs) == 1 else call.join(outputs)
+        return self.deliver(outputs[0] if len(outputs) == 1 else call.join(outputs), run.device)
 
     def convert(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """What ``.to()``, ``.cuda()`` and their like come down to, here or on a module above."""
@@ -167,17 +170,12 @@ class BlockPipeline:
     def train_step(
         self, model: nn.Module, args: Any, kwargs: Any, target: Any, *loss: Any
     ) -> Tensor:
-        batch = self._split(args, self._for_recomputation(kwargs), target)
+        batch = microbatch.split((args, self._for_recomputation(kwargs), target), self.chunks, 0)
         return undoing(self._run, partial(BlockTrainingRun, self, batch, *loss), model)
 
     def _running(self) -> ForwardPass | None:
         running = active.forward_pass
         return running if running is not None and running.pipeline is self else None
-
-    def _split(self, *value: Any, whole: bool = False) -> microbatch.Split:
-        return microbatch.split(
-            value, 1 if whole else options.parse_count(self.chunks, "chunks"), 0
-        )
 
     def _for_recomputation(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         trains = self.model.training and torch.is_grad_enabled()
@@ -208,10 +206,20 @@ class BlockPipeline:
         return cls(self.engine.transport, buffers, ready)
 
     def output_device(self, inputs: Any) -> torch.device:
-        """That of the first input, if it is one of the model's; else the first stage's."""
+        """That of the first input, as under a ``device_map``."""
         devices = (tensor.device for tensor in tree.tensors(inputs, objects=False) if tensor.dim())
-        first = next(devices, None)
-        return first if first is not None and first in self.homes else self.engine.homes[0]
+        return next(devices, self.engine.homes[0])
+
+    def deliver(self, output: Any, device: torch.device) -> Any:
+        """Move all of ``output`` to ``device``, except a cache, whose layers stay with theirs."""
+
+        def move(tensor: Tensor) -> Tensor:
+            is_away = tensor.device != device and tensor.device in self.homes
+            return self.engine.transport.send(tensor, device).receive() if is_away else tensor
+
+        if self.homes == {device}:
+            return output
+        return tree.map_tensors(move, output, objects=False)
 
     def recomputes(self, block: Block, microbatch: int, count: int) -> bool:
         if self.checkpoint == "never" or not self.model.training or torch_compat.is_transformed():

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.errors import warn
 from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.microbatch import Split
@@ -69,7 +70,7 @@ class BlockRun:
         self.orders_backward = state.grad and self._on_threads
         by_device = {device: WorkerState() for device in self.engine.devices}
         self.workers = [by_device[device] for device in self.engine.devices]
-        self.attributes = Attributes(self.survey.stages, count) if count > 1 else None
+        self.attributes = Attributes(self.survey.tables, count) if count > 1 else None
         self.microbatches = [Microbatch(self, index) for index in range(count)]
 
     def make_weights(self) -> Weights:
@@ -82,12 +83,7 @@ class BlockRun:
         outputs = self.execute(partial(self._forward, function, loss))
         output = self.batch.join(outputs, scalars=loss.combine)
         self.batch.finish()
-
-        def last_move(tensor: Tensor) -> Tensor:
-            is_away = not tensor.dim() and tensor.device != self.device
-            return self.engine.transport.send(tensor, self.device).receive() if is_away else tensor
-
-        return tree.map_tensors(last_move, output, objects=False)
+        return self.pipeline.deliver(output, self.device)
 
     def _forward(self, function: Function, loss: BatchLoss, microbatch: Microbatch) -> None:
         output = microbatch.output = self.forward(
@@ -147,11 +143,19 @@ class BlockRun:
             self.microbatches.clear()  # They refer to this run, and hold activations.
             self.engine.transport.settle()
         if before is not None and not self.survey.draws_on_cpu:
-            self.survey.draws_on_cpu = not torch.equal(before, torch.get_rng_state())
+            self._note_draws(not torch.equal(before, torch.get_rng_state()))
         if self.attributes is not None:
             self.attributes.finish(self.batch.rows, self.pipeline.warn_once)
         self.engine.checks.poll()
         return outputs
+
+    def _note_draws(self, drew: bool) -> None:
+        self.survey.draws_on_cpu = drew
+        if drew and not (self.call.task_generators or self.call.alone):
+            warn(
+                "The model drew random numbers although earlier calls drew none, so this call "
+                "cannot be repeated from its seed. Later calls can; with rng='layer', all can."
+            )
 
     def _execute(self, undo: Undo, work: Callable[[Microbatch], None]) -> None:
         if self.call.rng == "layer":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter.blocks.layout import ModuleDevices, own_tensors
+from pipe_adapter.blocks.tables import StateTables
 from pipe_adapter.split.devices import physical
 from pipe_adapter.stage.survey import Fingerprint, traits_of
 
@@ -43,14 +44,13 @@ class BlockSurvey:
 
         inside = {block.module: list(block.module.modules()) for block in blocks}
         outside = _outside(model, set(inside))
-        self.stages = [list(outside) for _ in devices]
-        """The modules that each stage's tasks may run."""
+        stages: list[list[nn.Module]] = [[] for _ in devices]
         workers: dict[nn.Module, set[object]] = defaultdict(set, {m: {None} for m in outside})
         users: dict[Tensor, dict[torch.device, None]] = defaultdict(dict)
         self.borrowers: set[nn.Module] = set()
         """The blocks that use a tensor which is on another device."""
         for _, block, stage in blocks:
-            self.stages[stage] += inside[block]
+            stages[stage] += inside[block]
             home = physical(devices[stage])
             for module in inside[block]:
                 workers[module].add(devices[stage])
@@ -58,6 +58,7 @@ class BlockSurvey:
                 users[tensor][home] = None
                 if tensor.device != home:
                     self.borrowers.add(block)
+        self.tables = StateTables(outside, stages)
         self.unshared = {
             block: own
             for block, held in inside.items()

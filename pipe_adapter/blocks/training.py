@@ -100,8 +100,9 @@ class BlockTrainingRun(BlockRun):
                 add_note(error, "A .grad that existed before this step may now hold part of it.")
             raise
         self.batch.finish()
-        total = self._loss.total(self._loss_device)
-        return self.engine.transport.send(total, self.device).receive()
+        # Bringing the loss to a batch on the CPU would make the host wait in every step.
+        device = self.device if self.device in self.pipeline.homes else self.engine.homes[0]
+        return self.pipeline.deliver(self._loss.total(self._loss_device), device)
 
     def _step(self, function: Function, microbatch: Microbatch) -> None:
         root = self._root(function, microbatch)

@@ -6,6 +6,7 @@ import inspect
 import io
 import pickle
 import threading
+import time
 import weakref
 
 import pytest
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from pipe_adapter import Pipe, PreChunked, apply_pipeline, remove_pipeline, trace, train_step
 from tests.blocks import models
 from tests.blocks.models import Residual, Stack, assert_near, pipelined, take_gradients, text_batch
-from tests.support import PATIENCE, WORKER_EACH, assert_same_bits, mlp, printed
+from tests.support import PATIENCE, WORKER_EACH, assert_same_bits, mlp, needs_torch, printed
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 TWO, FOUR = WORKER_EACH[:2], WORKER_EACH[:4]
@@ -71,7 +72,7 @@ def test_a_copy_of_a_part_is_plain():
     model, plain = pipelined(Stack(), TWO)
     block, x = copy.deepcopy(model.blocks[3]), torch.randn(2, models.WIDTH)
     assert b"pipe_adapter" not in pickle.dumps(block)
-    assert_near(block(x), plain.blocks[3](x))
+    assert_near([block(x), model.blocks[3](x)], [plain.blocks[3](x)] * 2)
 
 
 def test_stages_overlap():
@@ -202,6 +203,16 @@ def test_random_numbers_by_layer_ignore_the_split():
     assert_near(dropout_steps(as_step, TWO, rng="layer", schedule="gpipe"), expected)
 
 
+def test_random_numbers_that_begin_late_warn():
+    model, _ = pipelined(Stack(), TWO)
+    noisy = []
+    model.blocks[0].register_forward_hook(lambda _, __, x: x + torch.rand(()) if noisy else x)
+    model(**text_batch())
+    noisy.append(True)
+    with pytest.warns(UserWarning, match="cannot be repeated"):
+        model(**text_batch())
+
+
 class Checkpointed(Stack):
     def body(self, x):
         for block in self.blocks:
@@ -224,6 +235,54 @@ def test_what_is_left_on_self_is_the_whole_batchs():
     batch = text_batch()
     model(**batch), plain(**batch)
     assert_near((model.first, model.seen), (plain.first, []))
+
+
+class LateSum(Stack):
+    """The first stage's write does not show, and the class has the other half of the state."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = 0
+
+    def body(self, x):
+        self.total = 0
+        for index, block in enumerate(self.blocks):
+            x = block(x)
+            if index == 1:
+                self.total, LateSum.kept = self.total + x, x.cos()
+                time.sleep(0.01)  # Gives the next micro-batches every chance to interfere.
+        x, self.total = x + self.total * vars(LateSum)["kept"], 0
+        del LateSum.kept
+        return x
+
+
+def test_state_that_begins_in_a_later_stage():
+    models.assert_trains_alike(*pipelined(LateSum(), FOUR, balance=[1] * 4), text_batch())
+
+
+class Caching(Residual):
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("table", torch.zeros(1, 1), persistent=False)
+
+    def forward(self, x):
+        if self.length != x.shape[1]:
+            self.length, self.table = x.shape[1], torch.arange(x.shape[1])[:, None].cos()
+        return super().forward(x + self.table)
+
+
+def test_a_cached_table_stays_with_its_length():
+    models.assert_trains_alike(*pipelined(Stack(Caching), TWO), text_batch())
+
+
+def test_a_log_on_a_block_gets_every_microbatch():
+    model, _ = pipelined(Stack(), TWO)
+    block = model.blocks[0]
+    block.log = []
+    block.register_forward_hook(lambda module, args, output: module.log.append(len(output)))
+    model(**text_batch())
+    assert block.log == [2, 2, 2, 1]
 
 
 class SideLoss(Stack):
@@ -312,8 +371,24 @@ def test_misuse():
         apply_pipeline(model)
     with pytest.raises(TypeError, match="apply_pipeline"):
         train_step(plain, **text_batch())
+    with pytest.raises(TypeError, match="apply_pipeline"):
+        Pipe(plain, [1])
     with pytest.raises(ValueError, match="blocks="):
         apply_pipeline(Residual())
     model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
     with pytest.raises(RuntimeError, match="gradient hook"):
         train_step(model, **text_batch())
+
+
+def test_sequence_first_layers_warn():
+    layer = nn.TransformerEncoderLayer(4, 1, 4)
+    with pytest.warns(UserWarning, match="batch_first=False"):
+        apply_pipeline(nn.Sequential(layer, copy.deepcopy(layer)), devices=TWO)
+
+
+@pytest.mark.slow
+@needs_torch(2, 3)
+def test_compiled():
+    model, plain = pipelined(Stack(), TWO)
+    compiled, batch = torch.compile(model, backend="eager"), text_batch()
+    assert_near([as_call(compiled, batch), as_step(compiled, batch)], [as_call(plain, batch)] * 2)

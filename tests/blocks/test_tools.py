@@ -82,7 +82,11 @@ def test_generate_with_more_than_sequences():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_repeats_dropout(reentrant):
-    model, _ = pipelined(models.gpt2(dropout=0.3), TWO)
+    assert_checkpointing_agrees(reentrant, TWO)
+
+
+def assert_checkpointing_agrees(reentrant, devices):
+    model, _ = pipelined(models.gpt2(dropout=0.3), devices)
     batch, found = text_batch(), []
     for _ in range(2):
         torch.manual_seed(0)
@@ -117,7 +121,7 @@ def test_lora(first, tmp_path):
     prompts = models.prompts("llama") | {"max_new_tokens": 3}
     with trace(model) as timeline:
         assert model.generate(**prompts).tolist() == plain.generate(**prompts).tolist()
-    assert len({span.microbatch for span in timeline.spans}) == 4
+    assert len({span.microbatch for span in timeline.spans}) == 2
 
     for name, each in (("ours", model), ("theirs", plain)):
         each.save_pretrained(tmp_path / name)
@@ -134,6 +138,10 @@ def rows_of(batch):
 
 @pytest.mark.slow
 def test_trainer(tmp_path):
+    assert_trainer_agrees(tmp_path, TWO)
+
+
+def assert_trainer_agrees(tmp_path, devices):
     pytest.importorskip("accelerate")
     rows = [row | {"unused": 0} for row in rows_of(text_batch(rows=8))]
     arguments = transformers.TrainingArguments(
@@ -147,7 +155,7 @@ def test_trainer(tmp_path):
         report_to=[],
     )
     results = []
-    for model in pipelined(models.llama(), TWO):
+    for model in pipelined(models.llama(), devices):
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         loss = trainer.train().training_loss
         results.append((loss, trainer.evaluate(rows)["eval_loss"], model.state_dict()))

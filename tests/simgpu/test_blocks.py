@@ -68,7 +68,7 @@ def time_of(step, model):
 @pytest.mark.parametrize("make_model", [models.llama, models.qwen])
 @pytest.mark.parametrize("step", STEPS)
 def test_all_devices_work_at_once(step, make_model):
-    """In virtual time. The ideal is 2.91 for a step, and 3.82 for eight tokens."""
+    """In virtual time. The ideal is 2.91 for a step, and 3.66 for eight tokens."""
     serial, pipelined = (time_of(STEPS[step], costing(make_model(), chunks)) for chunks in (1, 8))
     assert serial / pipelined >= (3.5 if step == "generate" else 2.75)
 
@@ -106,7 +106,9 @@ def test_a_move_leaves_the_stages_and_removal_does_not():
     with pytest.warns(UserWarning, match="stages stay"):
         torch.nn.ModuleList([model]).to(FIRST, torch.float64)
     assert (devices_of(model), model.dtype) == (before, torch.float64)
-    assert model(**models.text_batch()).loss.device == FIRST
+    for device in (torch.device("cpu"), FIRST, DEVICES[2]):
+        output = model(**models.to(device, models.text_batch()))
+        assert output.loss.device == output.logits.device == device
     remove_pipeline(model)
     assert devices_of(model) == devices_of(plain)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -149,3 +151,13 @@ def test_a_checkpoint_around_a_block_with_dropout_is_refused():
     model, _ = models.pipelined(test_api.Checkpointed(lambda: models.Residual(0.5)), DEVICES)
     with pytest.raises(RuntimeError, match="checkpoint='always'"):
         train_step(model, **models.text_batch())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_repeats_dropout(reentrant):
+    test_tools.assert_checkpointing_agrees(reentrant, DEVICES)
+
+
+@pytest.mark.slow
+def test_trainer(tmp_path):
+    test_tools.assert_trainer_agrees(tmp_path, DEVICES)

@@ -7,6 +7,8 @@ from torch import nn
 
 from pipe_adapter.batch.caches import is_cache as is_cache
 
+LIBRARIES = ("transformers", "peft")
+
 SET_ONCE = ("_output_capturing_hooks_installed",)
 """Attributes by which a first forward tells all later ones that it has prepared the model."""
 
@@ -18,6 +20,11 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def is_pretrained(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_config(value: Any) -> bool:
+    """A forward may change one for a while, as it does for ``is_causal=``."""
+    return _is_instance(value, "transformers.configuration_utils", "PretrainedConfig")
 
 
 def base_model(model: nn.Module) -> nn.Module:

@@ -52,7 +52,7 @@ class Dispatch:
                 if vars(module).get("forward") == type(module).forward.__get__(module):
                     del module.forward
         vars(self._model).pop(DEVICE_MAP, None)
-        if hasattr(self._model, "config") and any(d.type != "cpu" for d in devices.values()):
+        if any(d.type != "cpu" for d in devices.values()):
             vars(self._model)[DEVICE_MAP] = dict(devices)
 
     def give_back(self) -> None:
