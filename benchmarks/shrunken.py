@@ -10,7 +10,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 LAYERS, VOCABULARY, MOST_PARAMETERS = 4, 128, 30_000_000
 SIZES = {
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model emb_dim embedding_size embed_dim word_embed_proj_dim "
     "attention_hidden_size lru_width",
@@ -20,7 +19,8 @@ SIZES = {
     16: "head_dim d_head kv_channels kv_lora_rank q_lora_rank v_head_dim mamba_d_state state_size "
     "mamba_d_head hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_chunk_size chunk_size",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_key_heads linear_num_value_heads",
     2: "num_experts_per_tok moe_k moe_topk bos_token_id",
@@ -76,6 +76,12 @@ def _changes(config: Any) -> dict[str, Any]:
             changes[key] = [*value[: LAYERS - 1], value[-1]]
         elif key == "is_decoder":
             changes[key] = True
+        elif key == "attn_layer_indices":
+            changes[key] = [1]
+        elif value is None and ("expert" in key or key.endswith("_rank")) and key in SMALL:
+            changes[key] = SMALL[key]
+    if "qk_rope_head_dim" in changes and "head_dim" in changes:
+        changes["head_dim"] = changes["qk_rope_head_dim"]
     return changes
 
 

@@ -93,8 +93,8 @@ def sweep(name: str, devices: list[str]) -> str:
         return f"skipped: {error!r:.150}"
     model, first = copy.deepcopy(plain), devices[0].replace("cpu:0", "cpu")
     try:
-        plain.to(first)(**tree.map_tensors(lambda t: t.to(first), shrunken.batch())).loss.backward()
-        plain.zero_grad(set_to_none=True)
+        if first != "cpu":  # The simulator lacks a few operators.
+            call(plain.to(first), tree.map_tensors(lambda t: t.to(first), shrunken.batch()), True)
     except Exception as error:
         return f"skipped: the plain model fails on {first}: {error!r:.150}"
     try:
@@ -119,6 +119,7 @@ def main() -> None:
 
         simgpu.install()
         devices = list(map(str, simgpu.DEVICES[:3]))
+    torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()
