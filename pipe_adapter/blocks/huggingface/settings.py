@@ -14,7 +14,7 @@ def without_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     base: Any = base_model(model)
     if not is_pretrained(base) or kwargs.get("use_cache") is not None:
         return kwargs
-    keywords = _keywords(type(base))
+    keywords = _keywords(base.__class__.forward)
     caches = "use_cache" in keywords or (
         "kwargs" in keywords and hasattr(base.config.get_text_config(), "use_cache")
     )
@@ -36,5 +36,5 @@ def output_settings(model: nn.Module) -> dict[str, Any]:
 
 
 @functools.cache
-def _keywords(cls: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters)
+def _keywords(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

@@ -49,7 +49,7 @@ def with_bases(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each for t in tensors for each in (t, t if t._base is None else t._base)]
 
 
-def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+def forward_hooks(module: nn.Module) -> dict[Any, Callable[..., Any]]:
     return module._forward_hooks
 
 

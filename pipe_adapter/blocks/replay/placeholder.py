@@ -23,7 +23,7 @@ class Placeholder(Tensor):
         self.what = what
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Placeholder({self.what}, shape={tuple(self.shape)})"
 
     def error(self) -> RuntimeError:
@@ -34,7 +34,9 @@ class Placeholder(Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         raise next(t for t in operands((args, kwargs)) if isinstance(t, cls)).error()
 
 

@@ -47,6 +47,24 @@ class Transcript:
         )
 
 
+class _ResultPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._refer = refer
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._refer(value)
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, resolve: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._resolve = resolve
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._resolve(reference)
+
+
 class Log:
     """One stage's place in a transcript: it reads up to the cut, and writes from there on.
 
@@ -114,12 +132,10 @@ class Log:
             return (positions[id(value)],) if id(value) in positions else None
 
         file = io.BytesIO()
-        pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = refer  # type: ignore[method-assign, assignment]
         # Adopted only afterwards, since a reader has to find them among its own `known` first.
         numbered = [(tensor, self._reserve(tensor, name)) for tensor in written]
         try:
-            pickler.dump((result, numbered))
+            _ResultPickler(file, refer).dump((result, numbered))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise refusal(
                 f"What {name} returns cannot go to another process: {error}.",
@@ -142,9 +158,7 @@ class Log:
                 return self._tensor(reference)
             return self._weights.named(reference) if type(reference) is str else known[reference[0]]
 
-        unpickler = pickle.Unpickler(io.BytesIO(content))
-        unpickler.persistent_load = resolve  # type: ignore[method-assign, assignment]
-        result, written = unpickler.load()
+        result, written = _ResultUnpickler(content, resolve).load()
         for tensor, number in written:
             self._adopt(tensor, number)
             if number in self._received.tensors:
