@@ -71,7 +71,7 @@ def on_a_copy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs
 
 def label_step(step: Step, given: Any, result: Tensor, item: int | None) -> Step:
     """Make ``step`` fit a micro-batch of any size and device, and say where its batch is."""
-    first = step.args[0] if step.args else None
+    first: Any = step.args[0] if step.args else None
     if isinstance(first, Node) and step.name in RESHAPES | CASTS:
         if step.name in CASTS:
             function = partial(Tensor.to, dtype=result.dtype)
@@ -83,7 +83,7 @@ def label_step(step: Step, given: Any, result: Tensor, item: int | None) -> Step
         step.function = partial(_one_result, step.function, item)
     lead = next((node for node in step.operands if node.sources), None)
     if lead is not None and lead.dim is not None and result.dim():
-        step.dim = _batch_dim(step, lead.dim, given, result) if lead is first else lead.dim
+        step.dim = _batch_dim(step, lead.dim, given, result) if first is lead else lead.dim
     if isinstance(first, Node) and first.dim is not None:
         step.some_rows |= _takes_some_rows(step, first.dim, given)
     return step
