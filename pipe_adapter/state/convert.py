@@ -26,7 +26,7 @@ from pipe_adapter.keys.renaming import (
 from pipe_adapter.keys.slots import PARTITIONS, PIPE_KEY
 from pipe_adapter.split.balance import Balance, cut, parse_balance
 from pipe_adapter.state.names import PlainNames
-from pipe_adapter.state.source import Hints, Source, read_source
+from pipe_adapter.state.source import Hints, SourceLayout, read_source
 
 LAYOUTS = ("plain", "fairscale", "torchgpipe", "torch")
 
@@ -38,7 +38,7 @@ StateDict = OrderedDict[str, Any]
 @dataclass(frozen=True)
 class Conversion:
     state_dict: StateDict
-    sources: dict[str, Source]  # By the prefix of each pipe, or of the plain model.
+    sources: dict[str, SourceLayout]  # By the prefix of each pipe, or of the plain model.
     wrapper: str  # What DDP or torch.compile put before every key.
     balance: list[int] | None
 
@@ -78,7 +78,7 @@ def convert(
     wrapper = _wrapper_prefix(state_dict, names)
     state = with_metadata(under(state_dict, wrapper), under(metadata_of(state_dict), wrapper))
 
-    sources: dict[str, Source] = {}
+    sources: dict[str, SourceLayout] = {}
     while (prefix := _next_pipe(state, names, sources)) is not None:
         keys, modules = under(state, prefix), under(metadata_of(state), prefix)
         source = sources[prefix] = read_source(keys, modules, _outline(names, prefix), hints)
@@ -167,7 +167,7 @@ def _rekeyed(
 
 def _split(
     state: StateDict,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, SourceLayout],
     names: PlainNames | None,
     to: str,
     balance: Balance | None,
@@ -199,7 +199,7 @@ def _split(
     return _rekeyed(state, prefix, slots, list(slots.values())), sizes
 
 
-def _numbered_layers(source: Source, total: int) -> list[str]:
+def _numbered_layers(source: SourceLayout, total: int) -> list[str]:
     seen = list(source.moves.values())
     if not all(map(str.isdecimal, seen)):
         raise ValueError(

@@ -194,6 +194,7 @@ class RankState:
             for group in named["param_groups"]:
                 members = (self._first.get(name, name) for name in group["params"])
                 group["params"] = [name for name in members if name != _PLACEHOLDER]
+            named["state"].pop(_PLACEHOLDER, None)  # A gradient scaler gives it a gradient.
             state = {self._first.get(name, name): v for name, v in named.pop("state").items()}
             return tagged("state/", state) | {"rest": named}
 

@@ -9,7 +9,7 @@ from pipe_adapter.keys.slots import PARTITIONS, PIPE_KEY, Slots, looks_staged
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceLayout:
     layout: str  # "plain", "fairscale" (torchgpipe's is the same), "torch" or "staged".
     moves: Moves  # To the plain model's paths.
     names: list[str] | None  # Every layer in order, if that is known.
@@ -28,7 +28,7 @@ class Hints:
 
 def read_source(
     keys: Collection[str], modules: Collection[str], outline: Outline | None, hints: Hints
-) -> Source:
+) -> SourceLayout:
     slots = Slots.find(PARTITIONS, keys, modules, hints.balance)
     if slots.stages and not (slots.may_be_named() or slots.may_be_counted()):
         raise _misfit(Slots.find(PARTITIONS, keys, modules), hints)
@@ -45,7 +45,7 @@ def read_source(
 
 def _with_model(
     slots: Slots, keys: Collection[str], modules: Collection[str], outline: Outline
-) -> Source:
+) -> SourceLayout:
     moves = outline.read(keys, modules, None if slots.complete else slots.balance)
     sums = deferred_sums(keys)
 
@@ -62,10 +62,10 @@ def _with_model(
             "Pass the model that the state dict was saved from."
         )
     layout = "plain" if not slots.stages else "fairscale" if moves == slots.by_name() else "torch"
-    return Source(layout, moves, outline.names, slots.balance if slots.stages else None)
+    return SourceLayout(layout, moves, outline.names, slots.balance if slots.stages else None)
 
 
-def _without_model(slots: Slots, hints: Hints) -> Source:
+def _without_model(slots: Slots, hints: Hints) -> SourceLayout:
     named = slots.may_be_named() and hints.layout != "torch"
     counted = slots.may_be_counted() and hints.layout in (None, "torch")
     if not named and not counted:
@@ -73,9 +73,9 @@ def _without_model(slots: Slots, hints: Hints) -> Source:
     # In the first stage, a layer's position and its number are the same.
     if named and (not counted or list(slots.stages) == [0]):
         names = slots.labels if slots.complete else None
-        return Source("fairscale", slots.by_name(), names, slots.balance)
+        return SourceLayout("fairscale", slots.by_name(), names, slots.balance)
     if slots.balance is None and list(slots.stages) == [0]:
-        return Source("torch", slots.by_name(), None, None)
+        return SourceLayout("torch", slots.by_name(), None, None)
     if slots.balance is None:
         whose = "may be" if named else "are"
         raise ValueError(
@@ -94,16 +94,16 @@ def _without_model(slots: Slots, hints: Hints) -> Source:
     return source
 
 
-def _counted(layout: str, slots: Slots, balance: list[int]) -> Source:
+def _counted(layout: str, slots: Slots, balance: list[int]) -> SourceLayout:
     names = [str(position) for position in range(sum(balance))]
-    return Source(layout, slots.by_position(slots.starts(balance), names), names, balance)
+    return SourceLayout(layout, slots.by_position(slots.starts(balance), names), names, balance)
 
 
-def _plain(keys: Collection[str], modules: Collection[str]) -> Source:
+def _plain(keys: Collection[str], modules: Collection[str]) -> SourceLayout:
     seen = [key.partition(".")[0] for key in keys if "." in key]
     listed = list(dict.fromkeys(path.partition(".")[0] for path in modules if path))
     names = listed if listed and set(seen) <= set(listed) else None
-    return Source("plain", {name: name for name in names or seen}, names, None)
+    return SourceLayout("plain", {name: name for name in names or seen}, names, None)
 
 
 def _misfit(slots: Slots, hints: Hints) -> ValueError:

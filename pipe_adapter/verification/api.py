@@ -14,7 +14,7 @@ from pipe_adapter._utils.errors import warn
 from pipe_adapter.batch.loss import LossFn
 from pipe_adapter.verification import diagnosis
 from pipe_adapter.verification.comparison import Difference, Expected, Values, least_precise
-from pipe_adapter.verification.runs import Job, RunResult, Runs
+from pipe_adapter.verification.runs import Invocation, RunResult, Runs
 from pipe_adapter.verification.subjects import Subject, subject_of
 
 
@@ -40,27 +40,27 @@ def verify(
         AssertionError: They differ. It names the first layer that does, or the loss, and the fix.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        check(subject_of(pipe), job_of(inputs, {**kwargs, "target": target, "loss_fn": loss_fn}))
+        check(subject_of(pipe), read_step(inputs, {**kwargs, "target": target, "loss_fn": loss_fn}))
 
 
-def job_of(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+def read_step(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
     """Read the arguments of ``train_step``."""
     kwargs = dict(kwargs)
     kwargs.pop("loss_scale", None)  # It only multiplies the gradients, and a scaler has state.
     target = kwargs.pop("target", None)
     step = {name: kwargs.pop(name, None) for name in ("loss_fn", "loss_weight", "loss_reduction")}
     if target is None and all(value is None for value in step.values()):
-        return Job(inputs, kwargs, may_have_loss=True)
-    return Job(inputs, kwargs, target, step)
+        return Invocation(inputs, kwargs, may_have_loss=True)
+    return Invocation(inputs, kwargs, target, step)
 
 
-def check(subject: Subject, job: Job) -> None:
+def check(subject: Subject, call: Invocation) -> None:
     for name, tensor in chain(subject.model.named_parameters(), subject.model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"{name} has no values yet.\nLoad the model, or run its lazy layers once, first."
             )
-    runs, has_loss = Runs(subject, job), job.step is not None
+    runs, has_loss = Runs(subject, call), call.step is not None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They guess at what these runs find out.
@@ -74,7 +74,7 @@ def check(subject: Subject, job: Job) -> None:
         )
     if fault:
         raise VerificationError(fault)
-    if has_loss and job.step is None:
+    if has_loss and call.step is None:
         warn(
             "verify compared the outputs, but not the loss: it needs no gradient, or the "
             "PreChunked micro-batches do not join into one batch that has a plain loss."
@@ -102,7 +102,7 @@ class Verifier:
             try:
                 found = self._compare(run)
             except _PipeFailed as failure:
-                if run == runs.in_order and runs.job.step is not None and failure.is_about_joining:
+                if run == runs.in_order and runs.call.step is not None and failure.is_about_joining:
                     continue  # train_step joins no outputs.
                 raise VerificationError(diagnosis.of_error(failure.error)) from failure.error
             if "outputs" in found:
@@ -113,8 +113,8 @@ class Verifier:
 
     def _explain_step(self, found: dict[str, list[Difference]]) -> str:
         runs = self._runs
-        if runs.job.step is not None:
-            for reduction in {"sum", "mean"} - {runs.job.step.get("loss_reduction")}:
+        if runs.call.step is not None:
+            for reduction in {"sum", "mean"} - {runs.call.step.get("loss_reduction")}:
                 if self._agrees(partial(runs.piped, loss_reduction=reduction)):
                     return diagnosis.of_reduction(found, reduction)
         if "loss" in found:
@@ -163,7 +163,7 @@ class Verifier:
         for name, plain in self._expected["outputs"].values.items():
             if (output := outputs.get(name)) is None:
                 continue
-            if runs.job.step is not None and (output.shape != plain.shape or not plain.dim()):
+            if runs.call.step is not None and (output.shape != plain.shape or not plain.dim()):
                 result[name] = plain  # train_step does not join them, and its loss is checked.
             elif not plain.dim() and output.shape == (len(batch.rows),):
                 values, rows = output.detach().cpu().double(), torch.tensor(batch.rows)

@@ -79,7 +79,7 @@ def _exact(tensor: Tensor) -> Tensor:
         tensor = torch.cat([part.flatten() for part in tensor.unbind()])
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
     return (
-        torch.view_as_real(tensor.cdouble().resolve_conj())
+        torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
         if tensor.is_complex()
         else tensor.double()
     )

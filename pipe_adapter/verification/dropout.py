@@ -76,6 +76,10 @@ class DrawWatch(torch_compat.DispatchMode):
         super().__init__()
         self._report = report
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch gives up on compiling a layer, and for good.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             given = {a.name: a.default_value for a in torch_compat.arguments_of(func)}

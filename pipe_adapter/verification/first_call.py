@@ -67,8 +67,8 @@ def _verify_once(model: Any, inputs: Any, kwargs: dict[str, Any], *, step: bool)
     what = f"{type(model).__name__}'s first {use}"
     try:
         done.add(kind)
-        job = api.job_of(inputs, kwargs) if step else api.Job(inputs, kwargs)
-        api.check(api.subject_of(model), job)
+        call = api.read_step(inputs, kwargs) if step else api.Invocation(inputs, kwargs)
+        api.check(api.subject_of(model), call)
         outcome = f"{what} gives the plain model's numbers."
     except api.VerificationError:
         raise

@@ -24,7 +24,7 @@ from pipe_adapter.verification.subjects import Inputs, Keywords, Subject
 
 
 @dataclass
-class Job:
+class Invocation:
     """A call to verify."""
 
     inputs: Inputs
@@ -44,11 +44,11 @@ class RunResult:
 
 
 class Runs:
-    def __init__(self, subject: Subject, job: Job) -> None:
-        self.subject, self.job = subject, job
+    def __init__(self, subject: Subject, call: Invocation) -> None:
+        self.subject, self.call = subject, call
         modules = list(subject.model.modules())
         self.dropout = DropoutSwitch(m for m in modules if not isinstance(m, Pipe | Stage))
-        if isinstance(loss_fn := (job.step or {}).get("loss_fn"), nn.Module):
+        if isinstance(loss_fn := (call.step or {}).get("loss_fn"), nn.Module):
             modules += loss_fn.modules()
         self.rollback = Rollback(modules, subject.devices)
         self.rollback.keep_attribute(subject.settings, "checkpoint")
@@ -78,8 +78,8 @@ class Runs:
                 copies[id(value)] = leaf.clone()
             return copies[id(value)]
 
-        job = self.job
-        return tree.map_leaves(fresh, (job.inputs, job.kwargs, job.target), fresh=True)
+        call = self.call
+        return tree.map_leaves(fresh, (call.inputs, call.kwargs, call.target), fresh=True)
 
     def whole(self, noise: tuple[float, int] | None = None) -> RunResult:
         """The plain model. ``noise`` is a relative size and a seed, to disturb its weights by."""
@@ -118,18 +118,18 @@ class Runs:
         inputs, kwargs, target = self.start()
         if not recompute:
             self.subject.settings.checkpoint = "never"  # Until the next reset.
-        if self.job.step is not None:
-            kwargs = {**kwargs, **self.job.step, **changes, "target": target}
+        if self.call.step is not None:
+            kwargs = {**kwargs, **self.call.step, **changes, "target": target}
             loss = self.subject.train_step(inputs, kwargs)
             return RunResult(loss={"loss": loss}, gradients=self._gradients())
         outputs = flattened(self.subject.call(inputs, kwargs), "output")
         return RunResult(outputs, gradients=self._backward_from(outputs))
 
     def _loss(self, batch: microbatch.Split, outputs: list[Any]) -> Tensor | None:
-        job = self.job
-        if job.step is None and not (job.may_have_loss and _has_own_loss(outputs[0])):
+        call = self.call
+        if call.step is None and not (call.may_have_loss and _has_own_loss(outputs[0])):
             return None
-        step, job.step = job.step or {}, None
+        step, call.step = call.step or {}, None
         output, target, loss_fn = outputs[0], batch.pieces[0][2], step.get("loss_fn")
         if batch.pre_chunked:
             targets = [piece[2] for piece in batch.pieces]
@@ -143,7 +143,7 @@ class Runs:
             loss = checked_loss(
                 loss_fn(*tree.map_tensors(lambda t: t.to(device), (output, target)))
             )
-        job.step = step if loss.requires_grad else None
+        call.step = step if loss.requires_grad else None
         return loss if loss.requires_grad else None
 
     def _backward_from(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pipe_adapter import convert_state_dict
-from tests.stage.test_layouts import KINDS, balances
+from tests.keys.test_layouts import KINDS, balances
 from tests.state.models import (
     DIALECTS,
     MODELS,

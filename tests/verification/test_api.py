@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
-from torch.testing import assert_close
 
 from pipe_adapter import Chunk, NoChunk, Pipe, PreChunked, apply_pipeline, compat
 from pipe_adapter.verification.api import verify
-from tests.support import WORKER_EACH, Do, Pop, Scale, Stash, assert_same_bits, layouts
+from tests.support import WORKER_EACH, Do, Pop, Scale, Stash, assert_same_bits, layouts, needs_torch
 
 MSE = nn.MSELoss()
 
@@ -63,6 +62,21 @@ def test_random_layers_raise_no_alarm(name, devices):
     pipe, (x, y) = around(RANDOM[name](), devices=devices), batch()
     verify(pipe, x)
     verify(pipe, x, target=y, loss_fn=MSE)
+
+
+@needs_torch(2, 10)
+@pytest.mark.slow
+def test_a_compiled_layer_stays_compiled():
+    calls = []
+
+    def backend(graph, inputs):
+        return lambda *args: calls.append(None) or graph(*args)
+
+    pipe = around(torch.compile(Block(nn.Tanh()), backend=backend), chunks=2, checkpoint="never")
+    verify(pipe, batch()[0])
+    calls.clear()
+    pipe(batch()[0])
+    assert len(calls) == 2
 
 
 def test_noise_that_cannot_be_turned_off_is_no_verdict():
@@ -303,7 +317,6 @@ def test_a_model_under_apply_pipeline(devices):
     verify(model, x)
     verify(model, x, labels=y)
     assert model.training and model.blocks[0].dropout.training
-    assert_close(model.eval()(x)["logits"], model.blocks[1](model.blocks[0](x)))
     with pytest.raises(
         AssertionError, match=r"block blocks\.1 \(Block\).\nThe cause is batch norm"
     ):

@@ -23,7 +23,7 @@ _OPTIONAL = (r"(^|\.)pooler\.", r"\.num_batches_tracked$")
 
 
 @dataclass
-class Conversion:
+class WeightConversion:
     """Saved tensors that together give some of the model's, as the experts of one layer do."""
 
     model: Any
@@ -43,7 +43,7 @@ class Conversion:
 
 def match_saved_keys(
     model: Any, saved: Iterable[str], own: Mapping[str, Any]
-) -> tuple[dict[str, str], list[Conversion]]:
+) -> tuple[dict[str, str], list[WeightConversion]]:
     """Return the saved keys that only change their names, by new name; and the conversions."""
     library = _loading()
     rules = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
@@ -51,7 +51,7 @@ def match_saved_keys(
     converters = [rule for rule in rules if isinstance(rule, library.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     renamed: dict[str, str] = {}
-    conversions: dict[str, Conversion] = {}
+    conversions: dict[str, WeightConversion] = {}
     prefix = model.base_model_prefix
     for source in sorted(saved, key=library.dot_natural_key):  # Experts are stacked in this order.
         key, pattern = library.rename_source_key(source, renamings, converters, prefix, own)
@@ -60,7 +60,9 @@ def match_saved_keys(
         if pattern is None or key not in own:
             renamed[key] = source
         else:
-            conversion = conversions.setdefault(key, Conversion(model, key, by_pattern[pattern]))
+            conversion = conversions.setdefault(
+                key, WeightConversion(model, key, by_pattern[pattern])
+            )
             conversion.sources.append((source, pattern))
     return renamed, list(conversions.values())
 

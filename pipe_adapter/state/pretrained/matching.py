@@ -90,7 +90,7 @@ def _converted(
     def outline(source: str) -> Tensor:
         return torch.empty(saved[source].shape, dtype=saved[source].dtype, device="meta")
 
-    def read(conversion: weights.Conversion, key: str) -> Tensor:
+    def read(conversion: weights.WeightConversion, key: str) -> Tensor:
         return conversion.run(lambda source: in_memory(saved[source]))[key]
 
     renamed, conversions = weights.match_saved_keys(model, saved, expected)
