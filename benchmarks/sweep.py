@@ -8,7 +8,6 @@ a second call with the first one's cache, and greedy ``generate``.
 """
 
 import argparse
-import copy
 import sys
 import warnings
 from collections import Counter
@@ -91,7 +90,7 @@ def sweep(name: str, devices: list[str]) -> str:
         plain = shrunken.build(name)
     except ValueError as error:
         return f"skipped: {error!r:.150}"
-    model, first = copy.deepcopy(plain), devices[0].replace("cpu:0", "cpu")
+    model, first = shrunken.build(name), devices[0].replace("cpu:0", "cpu")
     try:
         if first != "cpu":  # The simulator lacks a few operators.
             call(plain.to(first), tree.map_tensors(lambda t: t.to(first), shrunken.batch()), True)

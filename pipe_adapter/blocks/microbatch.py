@@ -18,7 +18,7 @@ from pipe_adapter.blocks.coroutine import Coroutine
 from pipe_adapter.blocks.forward_pass import ForwardPass, Function
 from pipe_adapter.blocks.survey import Block
 from pipe_adapter.schedules import Action, Kind
-from pipe_adapter.stage.randomness import TaskGenerator, seed_layer
+from pipe_adapter.stage.randomness import Seed, TaskGenerator, seed_layer
 from pipe_adapter.stage.recompute import recomputed
 from pipe_adapter.stage.task import Task
 
@@ -36,18 +36,20 @@ class Microbatch(ForwardPass):
         self.next_action: Action | None = Action("forward", 0, index)
         """The one that it is performing or waiting for; None once it is done."""
         self.output: Any = None
-        self._generator = TaskGenerator(run.call.seed, index)
         self._tasks: dict[int, Task] = {}
         self._blocks_run = 0
         self._latest = ""
+        self.cpu_numbers: _OwnCpuNumbers | None = None
         if run.call.watches_cpu_generator:
-            self.modes.insert(0, _OwnCpuNumbers(self._generator))
+            # The engine watches the global generator, so it moves on only after the run.
+            self.cpu_numbers = _OwnCpuNumbers(Seed(run.call.seed.get(take=False)), index)
+            self.modes.insert(0, self.cpu_numbers)
 
     def perform(self, undo: Undo, work: Callable[["Microbatch"], None]) -> None:
         """Do all of the micro-batch's ``work``, which pauses at each hand-over."""
         self.activate(undo)
         if self.run.call.task_generators:
-            self._generator.activate(undo)
+            TaskGenerator(self.run.call.seed, self.index).activate(undo)
         self._begin_task()
         self.seed("")
         try:
@@ -158,9 +160,10 @@ class _OwnCpuNumbers(TorchFunctionMode):
 
     _MAY_DRAW = re.compile("rand|bernoulli|multinomial|normal|uniform")
 
-    def __init__(self, generator: TaskGenerator) -> None:
+    def __init__(self, seed: Seed, key: int) -> None:
         super().__init__()
-        self._generator = generator
+        self.is_used = False
+        self._generator = TaskGenerator(seed, key)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -169,5 +172,6 @@ class _OwnCpuNumbers(TorchFunctionMode):
         return func(*args, **restore_weight(kwargs) if name == "l1_loss" else kwargs)
 
     def _draw(self, undo: Undo, function: Callable[[], Any]) -> Any:
+        self.is_used = True
         self._generator.activate(undo)
         return function()

@@ -132,6 +132,8 @@ class BlockRun:
         before = torch.get_rng_state() if self._learns_draws else None
         try:
             undoing(self._execute, work)
+            if any(m.cpu_numbers and m.cpu_numbers.is_used for m in self.microbatches):
+                self.call.seed.get()
             outputs = list(map(self.collect, self.microbatches))
         except BaseException:
             if self.attributes is not None:

@@ -144,7 +144,7 @@ def test_layerdrop_repeats():
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
         losses.append(train_step(model, **batch).item())
-    assert losses[0] == losses[1] != losses[2]
+    assert losses[0] == losses[1] != losses[2] != train_step(model, **batch).item()
 
 
 def test_a_checkpoint_around_a_block_with_dropout_is_refused():
