@@ -91,6 +91,12 @@ def replica(module: M) -> M:
     return other
 
 
+def share_own_tensors(source: nn.Module, target: nn.Module) -> None:
+    """Make what is registered on ``source`` itself show on ``target``, now and later."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(target)[table] = vars(source)[table]
+
+
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside ``torch.compile`` or ``checkpoint_wrapper``, if this is one of them."""
     slots = module._modules
@@ -139,8 +145,13 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and type(tensor).__module__.startswith("torch._subclasses")
 
 
+def accumulation_hooks(leaf: Tensor) -> dict[int, Any]:
+    hooks = getattr(leaf, "_post_accumulate_grad_hooks", None)
+    return {} if hooks is None else hooks
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+    return bool(tensor._backward_hooks or accumulation_hooks(tensor))
 
 
 def graph_may_be_reused() -> bool:

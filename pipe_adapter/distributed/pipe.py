@@ -133,7 +133,7 @@ class DistributedPipe(nn.Module):
         self._engine = DistributedEngine(self._part)
         self.training = module.training
         torch_compat.child_slots(self).update(torch_compat.child_slots(self._part.module))
-        _share_own_tensors(self._part.module, self)
+        torch_compat.share_own_tensors(self._part.module, self)
 
     def _check_names_are_free(self, module: nn.Module) -> None:
         for name in torch_compat.child_slots(module):
@@ -293,9 +293,3 @@ def _parse_checkpoint(checkpoint: Any, names: list[str], *, layered: bool) -> st
             "A list can name only the layers of an nn.Sequential."
         )
     return options.parse_checkpoint(checkpoint, names)
-
-
-def _share_own_tensors(source: nn.Module, target: nn.Module) -> None:
-    """Make what is registered on ``source`` itself show on ``target``, now and later."""
-    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
-        vars(target)[table] = vars(source)[table]

@@ -13,7 +13,7 @@ from fairseq.models.fairseq_encoder import EncoderOut
 from torch import Tensor, nn
 
 from pipe_adapter.batch.microbatch import Chunk
-from pipe_adapter.fairseq.incremental import Search, Step
+from pipe_adapter.fairseq.incremental import DecodingStage, Search
 from pipe_adapter.fairseq.placement import Placement
 from pipe_adapter.pipe import Pipe
 from pipe_adapter.split.balance import cut
@@ -97,7 +97,7 @@ class Decoder(FairseqIncrementalDecoder):
         """The same stages, for one token at a time."""
         stages = zip(cut(list(self.model), self.model.balance), self.model.devices, strict=True)
         stages_left = [stage for stage in stages if not isinstance(stage[0][0], _Holder)]
-        steps = [Step(layers, physical(device)) for layers, device in stages_left]
+        steps = [DecodingStage(layers, physical(device)) for layers, device in stages_left]
         return _pipe(steps, Placement([1] * len(steps), [d for _, d in stages_left]), 1)
 
 

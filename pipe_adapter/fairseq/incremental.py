@@ -128,7 +128,7 @@ def _shadowing(layer: nn.Module, values: Mapping[str, Any]) -> Iterable[tuple[An
     return [(vars(layer), name, value) for name, value in values.items()]
 
 
-class Step(nn.Module):
+class DecodingStage(nn.Module):
     """One stage of the decoder. ``run`` is :meth:`Search.run`."""
 
     def __init__(self, layers: Iterable[nn.Module], device: torch.device) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils import accelerator
+from pipe_adapter._utils.torch_compat import accumulation_hooks
 from pipe_adapter.stage.snapshot import equality
 
 
@@ -74,11 +75,6 @@ class Rollback:
         for leaf, (gradient, hooks) in self._leaves.items():
             leaf.grad = gradient
             accumulation_hooks(leaf).update(hooks)
-
-
-def accumulation_hooks(leaf: Tensor) -> dict[int, Any]:
-    hooks = getattr(leaf, "_post_accumulate_grad_hooks", None)
-    return {} if hooks is None else hooks
 
 
 def _refill(tensor: Tensor, values: Tensor) -> None:
