@@ -91,17 +91,17 @@ class Declared:
     over_classes: bool = False
     ignore_index: int | None = None
     weight: Tensor | None = None
-    is_stock: bool = False
+    is_builtin: bool = False
     """Whether it runs torch's code and no other."""
     is_compiled: bool = False
 
 
 def declared(loss_fn: Any) -> Declared:
     given: dict[str, Any] = {}
-    is_compiled, is_stock = False, True
+    is_compiled, is_builtin = False, True
     while True:
         if isinstance(loss_fn, functools.partial):
-            is_stock &= not loss_fn.args
+            is_builtin &= not loss_fn.args
             given, loss_fn = loss_fn.keywords | given, loss_fn.func
         elif inspect.ismethod(loss_fn) and loss_fn.__name__ == "forward":
             loss_fn = loss_fn.__self__
@@ -114,12 +114,12 @@ def declared(loss_fn: Any) -> Declared:
     elif names := _torch_bases(loss_fn):
         over_classes = any(name in _CLASS_MODULES for name in names)
         given = {name: getattr(loss_fn, name) for name in _SETTINGS if hasattr(loss_fn, name)}
-        is_stock &= type(loss_fn).__module__ == nn.MSELoss.__module__
-        is_stock &= "forward" not in vars(loss_fn) and not torch_compat.has_hooks(loss_fn)
+        is_builtin &= type(loss_fn).__module__ == nn.MSELoss.__module__
+        is_builtin &= "forward" not in vars(loss_fn) and not torch_compat.has_hooks(loss_fn)
     else:
         return Declared(is_compiled=is_compiled)
     ignored, weight = given.get("ignore_index"), given.get("weight")
-    return Declared(reduction_of(given), over_classes, ignored, weight, is_stock, is_compiled)
+    return Declared(reduction_of(given), over_classes, ignored, weight, is_builtin, is_compiled)
 
 
 def _torch_bases(loss_fn: Any) -> list[str]:

@@ -185,5 +185,7 @@ def _collect(values: Iterable[Any], objects: bool, found: list[Tensor], seen: se
         seen.add(id(value))
         if isinstance(value, Tensor):
             found.append(value)
+        elif type(value) in (tuple, list):  # As most are, and this runs for every task.
+            _collect(value, objects, found, seen)
         elif items := children(value, objects):
             _collect(items.values(), objects, found, seen)

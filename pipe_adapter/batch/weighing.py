@@ -76,6 +76,11 @@ class BatchLoss:
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
         self._without_gradient: set[int] = set()
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it runs only torch's own code, and so uses nothing but output and target."""
+        return self._declared.is_builtin
+
     def watching(self, index: int, inputs: Any) -> AbstractContextManager[Any]:
         """The context for the forward that gets ``inputs``, ``(args, kwargs)``, and makes the loss.
 
@@ -154,7 +159,7 @@ class BatchLoss:
         if shares.are_given:
             return shares.are_on_device  # Then one of weight 0 is computed, and must not be NaN.
         # Torch's own losses can mostly do without, which saves time.
-        if not loss.is_stock or loss.reduction == "batchmean":
+        if not loss.is_builtin or loss.reduction == "batchmean":
             return True
         if loss.reduction == "sum" or (loss.weight is None and not loss.over_classes):
             return False

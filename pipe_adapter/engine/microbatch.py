@@ -72,9 +72,10 @@ class MicrobatchState:
             return collected
         if len(self._sent) == 1 == len(self._sent[receiver]) and not self.guard.tensors:
             ((sender, inputs),) = self._sent[receiver].items()
-            if len(inputs) == 1 and isinstance(inputs[VALUE], Tensor):  # As in most models.
-                del self._sent[receiver]
-                return {VALUE: take(sender, inputs[VALUE])}
+            if len(inputs) == 1 and (lone := _lone_tensor(inputs[VALUE])) is not None:
+                del self._sent[receiver]  # As in most models: nothing to walk, and no aliases.
+                taken = take(sender, lone)
+                return {VALUE: taken if lone is inputs[VALUE] else (taken,)}
         aliased = self._aliased()
 
         def guarded(sender: int, tensor: Tensor) -> Tensor:
@@ -94,3 +95,8 @@ class MicrobatchState:
         if len(under_way) < 2:
             return known
         return known | {key for key, n in Counter(map(storage_id, under_way)).items() if n > 1}
+
+
+def _lone_tensor(value: Any) -> Tensor | None:
+    found = value[0] if type(value) is tuple and len(value) == 1 else value
+    return found if isinstance(found, Tensor) else None

@@ -125,7 +125,8 @@ class Run:
             self._bind_lent(stage)
         _, given, target = self.microbatches[microbatch]
         kwargs = {name: self._borrow_all(given[name], stage) for name in runner.keywords}
-        target = self._borrow_all(target, stage) if runner.is_last else None
+        if target is not None:
+            target = self._borrow_all(target, stage) if runner.is_last else None
         if (trace := self.engine.trace) is not None:
             trace.note_inputs((value, kwargs, skips, [bound for *_, bound in runner.bindings]))
 

@@ -181,7 +181,7 @@ class StageRunner:
         if loss is None:
             return self._run_layers(task, args, kwargs)
 
-        runs_custom_code = self.is_last or not context.traits.builtin
+        runs_custom_code = not context.traits.builtin or (self.is_last and not loss.is_builtin)
         if runs_custom_code:
             given = (args, task.skips, kwargs, target, [value for *_, value in self.bindings])
             cuts.watch_derivatives(undo, task, given, partial(cuts.refuse_derivative, task))
