@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
-from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.microbatch import Split
@@ -25,6 +24,7 @@ from pipe_adapter.blocks.microbatch import Microbatch
 from pipe_adapter.blocks.run import BlockRun
 from pipe_adapter.blocks.weights import Weights, is_tracked
 from pipe_adapter.engine.data_parallel import refuse_ddp
+from pipe_adapter.engine.gradients import GradientGuard
 from pipe_adapter.schedules import Schedule
 from pipe_adapter.stage.cuts import Alias
 
@@ -65,7 +65,7 @@ class BlockTrainingRun(BlockRun):
         self._input_leaves: list[list[tuple[Tensor, Tensor]]] = [[] for _ in batch.pieces]
         self._loss_device = self.engine.homes[-1]
         self._given = set(map(id, tree.tensors(batch.pieces, objects=False)))
-        self._backward_began = False
+        self._gradient_guard = GradientGuard(self.survey.parameters)
 
     def _check_possible(self) -> None:
         refuse_ddp(self.survey.parameters)
@@ -88,17 +88,10 @@ class BlockTrainingRun(BlockRun):
 
     def run(self, function: Function) -> Tensor:
         """Add the gradients, and return the loss of the whole batch."""
-        fresh = [parameter for parameter in self.survey.parameters if parameter.grad is None]
-        try:
+        with self._gradient_guard:
             with self.call.state.applied():
                 self.execute(partial(self._step, function))
             self._backward_to_caller()
-        except BaseException as error:
-            if self._backward_began:
-                for parameter in fresh:
-                    parameter.grad = None
-                add_note(error, "A .grad that existed before this step may now hold part of it.")
-            raise
         self.batch.finish()
         # Bringing the loss to a batch on the CPU would make the host wait in every step.
         device = self.device if self.device in self.pipeline.homes else self.engine.homes[0]
@@ -142,7 +135,7 @@ class BlockTrainingRun(BlockRun):
     def _backward(
         self, undo: Undo, loss: Tensor, gradient: Tensor, hand_overs: list[Tensor]
     ) -> None:
-        self._backward_began = True
+        self._gradient_guard.backward_began = True
         undo.set(active, "forward_pass", None)
         torch_compat.keep_backward_in_thread(undo)
         with self.call.state.without_autocast().applied():

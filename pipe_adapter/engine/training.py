@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter import schedules
-from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import has_gradient_hooks
 from pipe_adapter.engine.data_parallel import refuse_ddp
 from pipe_adapter.engine.engine import Engine
+from pipe_adapter.engine.gradients import GradientGuard
 from pipe_adapter.engine.microbatch import CALLER, StageInputs
 from pipe_adapter.engine.run import Run
 from pipe_adapter.engine.transfer import Transfer
@@ -33,26 +33,18 @@ class TrainingRun(Run):
         self._gradients: dict[tuple[int, int], list[tuple[Tensor, Transfer]]] = defaultdict(list)
         """For each task, its outputs whose gradients are on their way back."""
         self._stand_ins: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.runners]
-        self._backward_began = False
+        self._gradient_guard = GradientGuard(tensor for tensor, _ in self.survey.tensors)
 
     def run(self) -> Tensor:
         """Add the gradients, and return the loss of the whole batch."""
         call, engine = self.call, self.engine
         assert call.loss is not None
-        fresh = [
-            t for t, _ in self.survey.tensors if t.requires_grad and t.is_leaf and t.grad is None
-        ]
         schedule = schedules.training(call.schedule, tuple(engine.devices), len(self.microbatches))
         call.loss.fetch = partial(self.borrow, call.stages - 1)
         try:
-            self.execute(schedule, Steps(self._perform, self._prepare))
-            self._backward_to_caller()
-        except BaseException as error:
-            if self._backward_began:
-                for parameter in fresh:
-                    parameter.grad = None
-                add_note(error, "A .grad that existed before this step may now hold part of it.")
-            raise
+            with self._gradient_guard:
+                self.execute(schedule, Steps(self._perform, self._prepare))
+                self._backward_to_caller()
         finally:
             call.loss.fetch = None  # No cycle may keep the step's tensors alive.
         return call.loss.total(self.homes[-1])
@@ -71,7 +63,7 @@ class TrainingRun(Run):
             self.runners[stage].backward_weights(microbatch)
 
     def _backward(self, stage: int, microbatch: int) -> None:
-        self._backward_began = True
+        self._gradient_guard.backward_began = True
         found = self.runners[stage].backward(microbatch, self._collect(stage, microbatch))
         senders = self._senders.pop((stage, microbatch), [])
         for sender, (source, gradient) in reversed(list(zip(senders, found, strict=True))):
