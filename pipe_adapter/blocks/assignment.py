@@ -24,8 +24,9 @@ def nearest_blocks(model: nn.Module, blocks: Sequence[str]) -> dict[str, int]:
     latest = 0
     for name, module in model.named_modules(remove_duplicate=False):
         latest = index_of.get(name, latest)
-        if module is head and not any(path in index_of for path in (name, *parents(name))):
-            inside = module.named_modules(prefix=name, remove_duplicate=False)
+        in_block = any(path in index_of for path in (name, *parents(name)))
+        if head is not None and module is head and not in_block:
+            inside = head.named_modules(prefix=name, remove_duplicate=False)
             nearest.update((path, len(blocks) - 1) for path, _ in inside)
         nearest.setdefault(name, latest)
     return nearest

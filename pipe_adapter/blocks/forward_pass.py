@@ -107,15 +107,17 @@ class ForwardPass:
             return function(*args, **kwargs)
         return undoing(self._run_block, block, function, args, kwargs)
 
-    def _run_block(self, undo: Undo, block: Block, function: Function, *given: Any) -> Any:
+    def _run_block(
+        self, undo: Undo, block: Block, function: Function, args: Any, kwargs: Any
+    ) -> Any:
         internals.suspend_function_modes(undo, self.modes)
         is_handed_over = block.stage != self.stage
         if is_handed_over:
-            self.move_to(block.stage, given)
+            self.move_to(block.stage, (args, kwargs))
         undo.set(self, "block", block)
         if self.mover is None:
-            return self.compute(block, function, *given, is_handed_over)
-        args, kwargs = self.mover.bring_arguments(undo, (given[0], dict(given[1])))
+            return self.compute(block, function, args, kwargs, is_handed_over)
+        args, kwargs = self.mover.bring_arguments(undo, (args, dict(kwargs)))
         if block.module in self.pipeline.last_survey.borrowers:
             mover = partial(Mover, self.weights, self.pipeline.homes, self.device)
             function = partial(_borrowing, mover, function)

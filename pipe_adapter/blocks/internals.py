@@ -34,7 +34,7 @@ def _set_function_modes(depth: int, modes: Sequence[TorchFunctionMode]) -> None:
 def skip_sequence_numbers(until: int) -> None:
     """Number this thread's next autograd nodes from ``until`` on. There is no setter."""
     for _ in range(until - next_sequence_number()):
-        torch._C._functions.UndefinedGrad()  # type: ignore[attr-defined]
+        torch._C._functions.UndefinedGrad()
 
 
 def is_in_backward() -> bool:

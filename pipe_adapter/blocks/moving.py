@@ -107,7 +107,8 @@ class Mover(TorchFunctionMode):
             return value
         brought = {key: self.bring_arguments(undo, item) for key, item in items.items()}
         changed = [key for key in items if brought[key] is not items[key]]
-        table = value if isinstance(value, list | MutableMapping) else getattr(value, "__dict__", 0)
+        has_items = isinstance(value, list | MutableMapping)
+        table: Any = value if has_items else getattr(value, "__dict__", None)
         if isinstance(value, tuple) or not table:
             return tree.rebuild(value, brought) if changed else value
         for key in changed:

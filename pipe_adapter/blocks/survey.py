@@ -75,7 +75,8 @@ class BlockSurvey:
 
 
 def _outside(model: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
-    found, waiting = {}, [model]
+    found: dict[nn.Module, None] = {}
+    waiting = [model]
     while waiting:
         if (module := waiting.pop()) not in found and module not in blocks:
             found[module] = None

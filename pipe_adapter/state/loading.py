@@ -84,7 +84,7 @@ class Loader:
         model, own = self._names.model, self._names.to_own
         live = model.state_dict(keep_vars=True)
         values = {key: value for key, value in live.items() if not is_lazy(value)}
-        at_risk = own({k: v for k, v in changing.items() if k not in self._unloaded}).keys()
+        at_risk = set(own({k: v for k, v in changing.items() if k not in self._unloaded}))
         at_risk &= {key for key, value in values.items() if not is_meta(value)}
         values |= on_cpu({key: values[key] for key in at_risk}, copy_all=True)
         self._undo.later(_restore, model, with_metadata(values, metadata_of(live)))

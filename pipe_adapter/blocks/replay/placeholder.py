@@ -23,7 +23,7 @@ class Placeholder(Tensor):
         self.what = what
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.what}, shape={tuple(self.shape)})"
 
     def error(self) -> RuntimeError:

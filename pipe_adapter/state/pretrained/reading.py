@@ -32,12 +32,12 @@ def load_pretrained(folder: Path, pipe: nn.Module, optimizer: Optimizer | None) 
                 lambda: _load(folder, loader, names, model, part.whole, part.unloaded),
             )
         return
-    names = PlainNames(pipe)
-    with Loader(names) as loader:
+    plain = PlainNames(pipe)
+    with Loader(plain) as loader:
         loader.complete_model()
-        whole = names.state_dict()
+        whole = plain.state_dict()
         empty = {key for key, value in whole.items() if is_meta(value)}
-        _load(folder, loader, names, names.model, whole, empty)
+        _load(folder, loader, plain, plain.model, whole, empty)
 
 
 def _load(
