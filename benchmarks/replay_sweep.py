@@ -91,6 +91,8 @@ def sweep(name: str) -> str:
     devices = ["cpu"] * dist.get_world_size()
     if len(find_blocks(plain)) < len(devices):
         return "skipped: it has fewer blocks than there are ranks"
+    with torch.no_grad():  # One model keeps a tensor with a graph, which deepcopy refuses.
+        plain(**shrunken.batch())
     try:
         pipe = DistributedPipe(copy.deepcopy(plain), devices=devices, chunks=3)
     except Exception as error:

@@ -147,7 +147,15 @@ def earlier_view(self, x):
     return self.blocks[2](self.blocks[1](x)) + view
 
 
+def in_each_ranks_order(self, x, function=torch.sin):
+    """As a loop over a set would be, in processes that hash strings differently."""
+    parts = {"a": self.stem(x), "b": self.stem(x) * 2}
+    results = {key: function(parts[key]) for key in sorted(parts, reverse=dist.get_rank() > 0)}
+    return chain(self, x) + results["a"]
+
+
 RIGHT = {
+    "a loop in another order on each rank": lambda: Net(in_each_ranks_order),
     "residuals outside the blocks": lambda: Net(outer_residuals),
     "every block feeds all later ones": lambda: Net(dense_skips),
     "writes in place between blocks": lambda: Net(in_place),
@@ -404,6 +412,7 @@ def shared_list():
 
 
 REFUSED = {
+    "PYTHONHASHSEED=0": lambda: Net(partial(in_each_ranks_order, function=lambda x: x.sin() + 1)),
     "blocks.0 leaves a tensor in a global variable": lambda: Net(chain, leaks),
     "blocks.1 is on stage 1, but it runs after blocks.2": lambda: Net(backwards),
     r"Pass placement=\{'head': 0\}": lambda: Net(lambda s, x: chain(s, s.head(x))),

@@ -62,6 +62,7 @@ class StageForward(TorchFunctionMode):
 
     def _run(self, undo: Undo, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._undo = undo
+        self._log.know_inputs(Arguments(args, kwargs).tensors)
         undo.bind(self._bindings())
         allow_for_later_stages(undo, self._state.ownership, self._state.needs, self._stage)
         self._seed(f"before {self._received.cuts[-1].before}" if self._stage else "")
@@ -116,8 +117,9 @@ class StageForward(TorchFunctionMode):
             self._access.use(local, name)
             return func(*args, **kwargs)
         known, local = operators.with_bases(tensors), operators.with_bases(local)
+        signature = log.signature(tensors, ())
         if log.replaying:
-            return log.read(name, known)
+            return log.read(name, known, signature)
         self._go_live()
         if func in operators.TAKES_GRADIENT:
             refuse_gradient()
@@ -129,16 +131,24 @@ class StageForward(TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             self._watching = True
-        self._record(name, result, known, _written(local, versions))
+        self._record(name, result, known, _written(local, versions), signature)
         return result
 
     def _local(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """Those that every stage has made for itself."""
         return [t for t in tensors if self._log.source_of(t) is None and not self._weights.find(t)]
 
-    def _record(self, name: str, result: Any, known: Sequence[Any], written: Any = ()) -> None:
+    def _record(
+        self,
+        name: str,
+        result: Any,
+        known: Sequence[Any],
+        written: Any = (),
+        signature: Any = None,
+        /,
+    ) -> None:
         if not self._is_last:
-            self._log.write(name, result, known, written)
+            self._log.write(name, result, known, written, signature)
 
     # Units.
 
@@ -156,9 +166,10 @@ class StageForward(TorchFunctionMode):
             internals.suspend_function_modes(undo, operators.loss_recorder())
             self.before_blocks()
         given = Arguments(args, kwargs)
+        signature = self._log.signature(given.tensors, given.values)
         if self._log.replaying:
             self._blocks_run += unit.stage is not None
-            return self._replay_unit(unit, given)
+            return self._replay_unit(unit, given, signature)
         self._go_live()
         self._access.claim(unit)
         self._access.use(given.tensors, unit.name)
@@ -176,7 +187,7 @@ class StageForward(TorchFunctionMode):
         left = [(path, name, vars(modules[path]).get(name)) for path, name in places]
         effects = result, given.changes(), left, self._stage
         known = [*given.known, *operators.with_bases(given.tensors)]
-        self._record(unit.name, effects, known, _written(local, versions))
+        self._record(unit.name, effects, known, _written(local, versions), signature)
         return result
 
     def _run_unit(self, unit: Unit, given: Arguments, call: Callable[[], Any]) -> Any:
@@ -193,7 +204,7 @@ class StageForward(TorchFunctionMode):
         if current.task is not None:
             seed_layer(current.task, f"{name} {self._blocks_run}")
 
-    def _replay_unit(self, unit: Unit, given: Arguments) -> Any:
+    def _replay_unit(self, unit: Unit, given: Arguments, signature: Any) -> Any:
         modules = self._state.ownership.modules
         while self._log.upcoming == operators.HOOK:
             path, index, arguments = self._log.read(operators.HOOK, given.known)
@@ -202,7 +213,7 @@ class StageForward(TorchFunctionMode):
                 raise self._log.diverged(f"lacks a forward hook on {path}")
             undoing(self._watched, functools.partial(hooks[index], modules[path], *arguments))
         known = [*given.known, *operators.with_bases(given.tensors)]
-        result, changes, left, stage = self._log.read(unit.name, known)
+        result, changes, left, stage = self._log.read(unit.name, known, signature)
         for holder, items in changes:
             refill(holder, items)
         for path, name, value in left:

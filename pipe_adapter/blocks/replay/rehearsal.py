@@ -103,10 +103,10 @@ class Rehearsal(StageForward):
             changed = self._state.news.changed.setdefault(self._stage, set())
             self._undo.later(lambda: changed.update(place for place, _ in at_cut.changes()))
 
-    def _record(self, name: str, result: Any, known: Sequence[Any], written: Any = ()) -> None:
+    def _record(self, name: str, result: Any, *details: Any) -> None:
         if name == operators.HOOK:
             self._seen_by_hooks.update(map(storage_id, tree.tensors(result)))
-        super()._record(name, result, known, written)
+        super()._record(name, result, *details)
 
     def _run_unit(self, unit: Unit, given: Arguments, call: Callable[[], Any]) -> Any:
         self._check_python_generators()

@@ -8,7 +8,7 @@ import io
 import pickle
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Log:
     """
 
     def __init__(self, received: Transcript, route: int, weights: StageWeights) -> None:
-        self._events: list[tuple[str, bytes]]
+        self._events: list[tuple[str, Any, bytes]]
         self._specs: list[_Spec]
         self._events, self._specs = pickle.loads(received.log)
         self.inherited = len(self._specs)
@@ -85,6 +85,7 @@ class Log:
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}
         self._adopted: dict[int, Tensor] = {}
+        self._inputs: dict[int, int] = {}
 
     @property
     def replaying(self) -> bool:
@@ -97,6 +98,15 @@ class Log:
     def number_of(self, tensor: Tensor) -> int | None:
         number = self._numbers.get(id(tensor))
         return number if number is not None and self._tensors[number]() is tensor else None
+
+    def know_inputs(self, tensors: Sequence[Tensor]) -> None:
+        self._inputs = {id(tensor): -1 - index for index, tensor in enumerate(tensors)}
+
+    def signature(self, tensors: Sequence[Tensor], values: Iterable[Any]) -> Any:
+        """Tells calls of one function apart, which a loop over a set makes in any order."""
+        numbers = ((self.number_of(tensor), id(tensor)) for tensor in tensors)
+        known = [self._inputs.get(key) if number is None else number for number, key in numbers]
+        return known, sorted(value for value in values if type(value) is str)
 
     def has_values(self, number: int) -> bool:
         return number >= self.inherited or number in self._received.tensors
@@ -114,7 +124,12 @@ class Log:
         return number
 
     def write(
-        self, name: str, result: Any, known: Sequence[Any], written: Sequence[Tensor] = ()
+        self,
+        name: str,
+        result: Any,
+        known: Sequence[Any],
+        written: Sequence[Tensor],
+        signature: Any,
     ) -> None:
         """``written`` are tensors that each rank made for itself, and that the call changed."""
         positions = {id(value): index for index, value in enumerate(known)}
@@ -143,14 +158,21 @@ class Log:
             ) from error
         for tensor, number in numbered:
             self._adopt(tensor, number)
-        self._events.append((name, file.getvalue()))
+        self._events.append((name, signature, file.getvalue()))
         if len(self._specs) > before:
             self._route = zlib.crc32(f"{name}{len(self._specs)}".encode(), self._route)
 
-    def read(self, name: str, known: Sequence[Any]) -> Any:
-        recorded, content = self._events[self._read]
-        if recorded != name:
+    def read(self, name: str, known: Sequence[Any], signature: Any = None) -> Any:
+        if self.upcoming != name:
             raise self.diverged(f"calls {name}")
+        # A set of strings has another order in each process, and Gemma loops over one.
+        found = self._read
+        while self._events[found][1] != signature:
+            found += 1
+            if found == self._end or self._events[found][0] != name:
+                raise self.diverged("passes other arguments")
+        self._events.insert(self._read, event := self._events.pop(found))
+        content = event[2]
         self._read += 1
 
         def resolve(reference: Any) -> Any:
@@ -169,8 +191,8 @@ class Log:
         return refusal(
             f"The forward {instead} on this stage, where an earlier stage's called "
             f"{self.upcoming}. It depends on something that differs between the ranks, such as a "
-            "hook, a mode or a value kept from an earlier call.",
-            "Set the model up alike on every rank",
+            "hook, a mode, a value kept from an earlier call or the order of a set.",
+            "Set the model up alike on every rank and start them all with PYTHONHASHSEED=0",
         )
 
     def cut(self, stage: int, before: str) -> CutKey:
