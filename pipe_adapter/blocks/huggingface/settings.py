@@ -1,4 +1,4 @@
-"""The keywords and settings that decide what a transformers model's forward keeps and returns."""
+"""The keywords and settings that decide what a transformers model's forward does."""
 
 import functools
 import inspect
@@ -33,6 +33,17 @@ def output_settings(model: nn.Module) -> dict[str, Any]:
     base: Any = base_model(model)
     settings = vars(base.config) if is_pretrained(base) else {}
     return {name: value for name, value in settings.items() if isinstance(value, bool)}
+
+
+def input_embeddings(model: nn.Module) -> nn.Module | None:
+    """The token embeddings, if they may run before all blocks, even those of a vision tower."""
+    base: Any = base_model(model)
+    if not is_pretrained(base) or getattr(base.config, "is_encoder_decoder", False):
+        return None
+    try:
+        return base.get_input_embeddings()
+    except NotImplementedError:
+        return None
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from pipe_adapter._utils.torch_compat import buffer_slots, child_slots, paramete
 from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement, assign_stages
 from pipe_adapter.blocks.finding import parents
+from pipe_adapter.blocks.huggingface.settings import input_embeddings
 
 _RUNS_LAST = re.compile(r"(.*_)?final.*|.*head|norm(_f|_out)?|ln_f|out_norm|pooler|classifier")
 
@@ -102,6 +103,8 @@ class Ownership:
         last_block = [block for block in blocks if parent in parents(block)][-1]
         if huggingface.output_embeddings(self.modules[""]) in module.modules():
             return self.count - 1
+        if input_embeddings(self.modules[""]) in module.modules():
+            return 0
         order = list(self.modules)
         if order.index(name) < order.index(last_block):
             return stages[last_block] if "final" in own else stages[name]
