@@ -22,8 +22,6 @@ TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 BatchNorm = nn.modules.batchnorm._BatchNorm
 DispatchMode = TorchDispatchMode
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
-UNPACKS_UNDER_MODES = TORCH_VERSION >= (2, 3)
-"""Whether backward can get a number back from a saved-tensor hook under a dispatch mode."""
 RESUMES_BACKWARD = TORCH_VERSION >= (2, 10)
 """Whether a backward can start from a node in the middle of a graph."""
 

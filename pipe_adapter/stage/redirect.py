@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 GLOBAL_GENERATOR = Lock()
 """Held while we draw from the CPU's global generator, or have swapped its state."""
 
+_DETACH = torch.ops.aten.detach.default
+
 
 def redirect(undo: Undo, *, builtin: bool) -> None:
     """Let this thread use ``current.generator``. torch's ``builtin`` layers need less for it."""
@@ -58,7 +60,11 @@ class _GeneralMode(torch_compat.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_random(func):
             return _call_random(func, args, kwargs or {})
-        return func(*args, **kwargs) if kwargs else func(*args)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func is _DETACH and not isinstance(result, Tensor):
+            # torch 1.13 detaches a scalar that a hook has saved, and then refuses its own result.
+            return torch.tensor(result, dtype=args[0].dtype, device="cpu")
+        return result
 
 
 # They hold no state of their own, so all threads can share them.

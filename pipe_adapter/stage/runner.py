@@ -140,7 +140,6 @@ class StageRunner:
         # A builtin stage has no hooks, so going through `__call__` would only take time.
         self._function = module.forward if traits.builtin else module
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
-        self._generators: list[randomness.TaskGenerator] = []
         self._postponed: dict[int, Callable[[], None]] = {}
 
     # Forward.
@@ -164,8 +163,7 @@ class StageRunner:
             call.shared_objects.watch(undo, context.index)
         undo.bind(self.bindings)
         if call.task_generators and context.traits.may_draw:
-            self._generators.append(self._generator(task.index * call.stages + context.index))
-            self._generators[-1].activate(undo)
+            self._generator(task.index * call.stages + context.index).activate(undo)
         if not self._on_cpu:
             # One of autograd's own threads would wait for the lock that this one holds.
             torch_compat.keep_backward_in_thread(undo)
@@ -264,15 +262,9 @@ class StageRunner:
         self._pending.clear()
         self._postponed.clear()
 
-    def _may_draw_in_backward(self) -> bool:
-        if not self._generators or self.context.traits.builtin:
-            return False
-        # On an old torch, only where layers may replay numbers, as torch's checkpoint does.
-        return torch_compat.UNPACKS_UNDER_MODES or any(g.used_global for g in self._generators)
-
     def _in_backward(self, undo: Undo, microbatch: int, work: Callable[[], Any]) -> Any:
         call, context = self._call, self.context
-        if self._may_draw_in_backward():
+        if call.task_generators and not context.traits.builtin:
             self._generator(~(microbatch * call.stages + context.index)).activate(undo)
         if not self._on_cpu:
             torch_compat.keep_backward_in_thread(undo)  # The worker is the device's thread.

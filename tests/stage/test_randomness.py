@@ -184,7 +184,6 @@ def test_saving_the_generators_state_takes_no_seed():
     assert torch.equal(before, torch.get_rng_state())
 
 
-@needs_torch(2, 3)
 def test_numbers_drawn_in_backward_do_not_depend_on_which_worker_is_first():
     def run(first):
         turn = threading.Event()
