@@ -6,7 +6,9 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from pipe_adapter import Pipe
-from tests.support import Do, assert_same_gradients, layouts, modes, pair
+from tests.support import Do, assert_same_gradients, layouts, modes, needs_torch, pair
+
+sees_derivatives = needs_torch(2, 0)  # Before that, autograd.grad calls no hook on its inputs.
 
 
 def slope(energy, by):
@@ -22,6 +24,7 @@ def force_field(*rest):
 @modes
 @pytest.mark.filterwarnings("ignore:Stage . keeps its activations.*takes a derivative")
 @pytest.mark.parametrize("between", [0, 1])
+@sees_derivatives
 def test_a_derivative_through_an_earlier_stage_is_refused(between, checkpoint, devices):
     model = force_field(*[nn.Identity()] * between, Do(lambda v: slope(v[0] * v[1], v[1])))
     options = {"devices": devices, "chunks": 2, "checkpoint": checkpoint}
@@ -35,6 +38,7 @@ def test_a_derivative_through_an_earlier_stage_is_refused(between, checkpoint, d
 
 
 @layouts
+@sees_derivatives
 def test_so_is_one_in_the_loss_or_by_a_keyword(devices):
     class Force(nn.Module):
         def forward(self, h, pos):
