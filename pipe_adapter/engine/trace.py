@@ -1,6 +1,7 @@
 """A timeline of a pipe's tasks."""
 
 import json
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -88,6 +89,7 @@ class Trace:
     def timing(self, steps: Steps) -> Steps:
         """Record a span for each action. Its preparation counts, but not the wait after that."""
         head_starts: dict[Action, float] = {}
+        starts: dict[Action, float] = {}
 
         def prepare(action: Action) -> None:
             assert steps.prepare is not None
@@ -96,7 +98,12 @@ class Trace:
             head_starts[action] = self._now(action.stage) - start
 
         def perform(action: Action) -> None:
-            start = self._now(action.stage) - head_starts.pop(action, 0)
+            start = self._now(action.stage)
+            if head_start := head_starts.pop(action, 0):
+                # Spans still begin in the order in which a micro-batch passes the stages.
+                earliest = math.nextafter(starts.get(action.needs, -math.inf), math.inf)
+                start = max(start - head_start, earliest)
+            starts[action] = start
             try:
                 steps.perform(action)
             finally:
