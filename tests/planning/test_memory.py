@@ -43,7 +43,11 @@ def unet():
 def check(case, planned, autocast=False):
     for stage, real in zip(planned.stages, real_memory(case, planned, autocast), strict=True):
         assert stage.memory.peak == pytest.approx(real.peak, rel=0.1)
-        assert stage.memory.parameters == pytest.approx(real.parameters, rel=0.02, abs=8192)
+        # The first loss fetches the whole target, which the record takes for a weight's copy.
+        target = case[2].nbytes * (stage is planned.stages[-1] and planned.schedule == "1f1b")
+        assert stage.memory.parameters == pytest.approx(
+            real.parameters, rel=0.02, abs=8192 + target
+        )
         # The plan counts a copy of the input, which a pipe makes only if a layer may write to it.
         slack = 16384 + case[1].nbytes * (stage is planned.stages[0])
         assert stage.memory.activations == pytest.approx(real.activations, rel=0.02, abs=slack)
