@@ -49,7 +49,7 @@ class TorchSchedule:
 
         forms = [form(size) for size in (FRAME_DTYPE.itemsize, *sizes, FRAME_DTYPE.itemsize)]
         self._stages = [
-            pipelining.PipelineStage(
+            _TorchStage(
                 _Shell(self._relay, index),
                 index,
                 layout.stages,
@@ -97,6 +97,13 @@ def _slots(name: str, chunks: int, width: int) -> int:
     while name in ("interleaved", "zero_bubble") and slots % (slots // width):
         slots += 1
     return slots
+
+
+class _TorchStage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        # torch 2.10 greets each neighbour, also the one at the tip of a V, which is this rank.
+        greetings = super()._get_init_p2p_neighbors_ops()
+        return [greeting for greeting in greetings if greeting.group_peer != self.group_rank]
 
 
 class _Relay:
