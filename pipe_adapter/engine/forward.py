@@ -14,7 +14,7 @@ from pipe_adapter.engine.microbatch import CALLER, StageInputs
 from pipe_adapter.engine.run import Run
 from pipe_adapter.engine.transfer import Receive, Transfer
 from pipe_adapter.engine.workers import Steps
-from pipe_adapter.schedules import forward_only
+from pipe_adapter.schedules import Action, forward_only
 from pipe_adapter.stage.graph import nodes_behind
 from pipe_adapter.stage.recompute import recompute_now
 from pipe_adapter.stage.runner import Call
@@ -30,8 +30,13 @@ class ForwardRun(Run):
     def run(self) -> list[Any]:
         """Each micro-batch's output."""
         schedule = forward_only(len(self.runners), len(self.microbatches))
-        self.execute(schedule, Steps(lambda action: self.forward(action.stage, action.microbatch)))
+        self.execute(schedule, Steps(self._perform))
         return self._outputs
+
+    def _perform(self, action: Action) -> None:
+        if self._lookahead is not None:
+            self._lookahead.start(action.stage)
+        self.forward(action.stage, action.microbatch)
 
     def computed(self, task: Task, output: Any) -> None:
         if self.engine.trace is not None:

@@ -3,15 +3,21 @@
 One task is ahead at a time, which bounds the memory. A wrong guess costs only the overlap.
 """
 
+import os
+import time
 import weakref
 from contextlib import suppress
 from functools import partial
+
+import torch
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.undo import undoing
 from pipe_adapter.engine.engine import Engine
 from pipe_adapter.stage.recompute import Recomputation
 from pipe_adapter.stage.task import Task
+
+_BUSY_SECONDS = 2e-3  # Of processor time. A longer task has operators that use several cores.
 
 
 class Lookahead:
@@ -24,10 +30,19 @@ class Lookahead:
         ]
         """For each stage and micro-batch: its last node's number, and what to recompute."""
         self._ahead: tuple[int, int] | None = None
+        self._has_spare_core = torch.get_num_threads() < (os.cpu_count() or 1)
+        self._clocks = [0.0] * len(engine.devices)
+
+    def start(self, stage: int) -> None:
+        """Call this on a task's worker, right before its forward."""
+        self._clocks[stage] = time.thread_time()
 
     def add(self, task: Task) -> None:
         """Call this on the task's worker, right after its forward."""
         stage, reference = task.stage.index, task.recomputation
+        # Where backward's operators fill all the cores, one more busy thread slows them down.
+        if not self._has_spare_core and time.thread_time() - self._clocks[stage] > _BUSY_SECONDS:
+            return
         if task.stage.device.type == "cpu" and reference and (recomputation := reference()):
             self._waiting[stage][task.index] = torch_compat.next_sequence_number(), reference
             recomputation.on_first_use = partial(self._began, stage, task.index)

@@ -20,6 +20,11 @@ from tests.test_equivalence import Drifting
 OPTIONS = {"devices": WORKER_EACH, "chunks": 2, "checkpoint": "always"}
 
 
+@pytest.fixture(autouse=True)
+def _spare_cores(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1024)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_worker_recomputes_during_another_backward(fused):
     recomputed, waited = threading.Event(), []
