@@ -1,9 +1,9 @@
-"""Every private torch name that we use, and every difference between torch versions."""
+"""The private torch names that the parts share, and the differences between torch versions."""
 
 import pickle
 import pickletools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -26,12 +26,27 @@ RESUMES_BACKWARD = TORCH_VERSION >= (2, 10)
 """Whether a backward can start from a node in the middle of a graph."""
 
 
+_FRAMES: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+SKIPS_FRAMES = hasattr(_FRAMES, "set_code_exec_strategy")  # From torch 2.7 on.
+
+
+def skip_frames_of(function: Callable[..., Any]) -> None:
+    """Keep ``torch.compile`` from starting on ``function``. It may still trace it for a caller."""
+    if SKIPS_FRAMES:
+        skip = _FRAMES._FrameAction.SKIP
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+
+
 class UncompiledDispatchMode(TorchDispatchMode):
-    """Does without the guard against ``torch.compile``, which costs a slow import and each call."""
+    """Does without torch's guard against compiling: a slow import, and twice each call's cost."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        skip_frames_of(cls.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return not SKIPS_FRAMES
 
 
 # The insides of a module. The public iterators hide repeats and empty slots, and cannot rebind.
@@ -160,11 +175,17 @@ def graph_may_be_reused() -> bool:
     return ask is None or ask()
 
 
-def run_backward(roots: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+def run_backward(
+    roots: Iterable[Any],
+    gradients: Iterable[Tensor],
+    *,
+    retain_graph: bool = False,
+    inputs: Iterable[Tensor] = (),
+) -> None:
     """``torch.autograd.backward`` without its checks in Python, which the engine makes again."""
-    torch.autograd.Variable._execution_engine.run_backward(
-        roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    given = tuple(roots), tuple(gradients), retain_graph, False, tuple(inputs)
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward(*given, allow_unreachable=True, accumulate_grad=True)
 
 
 def next_sequence_number() -> int:

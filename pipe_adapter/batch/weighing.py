@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipe_adapter._utils import accelerator
+from pipe_adapter._utils import accelerator, torch_compat
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter.batch import cutting, torch_losses, tree
 from pipe_adapter.batch.audit import Audit
@@ -26,7 +26,7 @@ from pipe_adapter.batch.recording import reading, sources
 from pipe_adapter.batch.recording.lineage import Node
 from pipe_adapter.batch.recording.reading import Reading
 from pipe_adapter.batch.recording.record import Record
-from pipe_adapter.batch.recording.recorder import SEES_COMPILED_CODE, LossRecorder
+from pipe_adapter.batch.recording.recorder import LossRecorder
 from pipe_adapter.batch.shares import Number, Shares, Totals, at_least_one
 from pipe_adapter.batch.shares import ReplicaGroup as ReplicaGroup
 
@@ -183,7 +183,7 @@ class BatchLoss:
             sources.follow(record, self._batch, index, sources.INPUTS, output)
         sources.follow(record, self._batch, index, sources.TARGET, target)
         recorder = LossRecorder(record)
-        is_opaque = not SEES_COMPILED_CODE and self._declared.is_compiled
+        is_opaque = not torch_compat.SKIPS_FRAMES and self._declared.is_compiled
         with nullcontext() if is_opaque else recorder:
             loss = self._loss_fn(output, target)
         return checked_loss(loss), recorder.read()

@@ -24,8 +24,8 @@ _DETACH = torch.ops.aten.detach.default
 
 
 def redirect(undo: Undo, *, builtin: bool) -> None:
-    """Let this thread use ``current.generator``. torch's ``builtin`` layers need less for it."""
-    torch_compat.push_dispatch_mode(undo, _BUILTIN_MODE if builtin else _GENERAL_MODE)
+    """Let this thread use ``current.generator``. torch's ``builtin`` layers need no proxy."""
+    torch_compat.push_dispatch_mode(undo, _MODE)
     if not builtin:
         _DEFAULT_GENERATOR.hold(undo, _PROXY)
 
@@ -39,18 +39,7 @@ class _GeneratorProxy:
         return getattr(own.get(drawing=False), name)
 
 
-class _BuiltinMode(torch_compat.UncompiledDispatchMode):
-    """For torch's own layers, which never compile."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_random(func):
-            return _call_random(func, args, kwargs or {})
-        return func(*args, **kwargs) if kwargs else func(*args)
-
-
-class _GeneralMode(torch_compat.DispatchMode):
-    """For any layer, at about twice the cost for each operator."""
-
+class _RedirectMode(torch_compat.UncompiledDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -68,7 +57,7 @@ class _GeneralMode(torch_compat.DispatchMode):
 
 
 # They hold no state of their own, so all threads can share them.
-_BUILTIN_MODE, _GENERAL_MODE, _PROXY = _BuiltinMode(), _GeneralMode(), _GeneratorProxy()
+_MODE, _PROXY = _RedirectMode(), _GeneratorProxy()
 _DEFAULT_GENERATOR = ProcessWide(
     functools.partial(getattr, torch.random, "default_generator"),
     functools.partial(setattr, torch.random, "default_generator"),

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipe_adapter._utils.torch_compat import RESUMES_BACKWARD
+from pipe_adapter._utils.torch_compat import RESUMES_BACKWARD, run_backward
 from pipe_adapter.stage.graph import nodes_behind
 
 # These nodes can run only once, in a backward that goes all the way.
@@ -29,22 +29,22 @@ def backward_to_inputs(
 ) -> Callable[[], None]:
     """Give ``inputs`` their ``.grad``, and return what gives every other leaf its own."""
     if not inputs:
-        return partial(torch.autograd.backward, roots, gradients)
+        return partial(run_backward, roots, gradients)
     if not RESUMES_BACKWARD:
-        torch.autograd.backward(roots, gradients)
+        run_backward(roots, gradients)
         return lambda: None
     with torch.enable_grad():
         roots = [root.view_as(root) if root.is_leaf else root for root in roots]
     nodes = list(nodes_behind(roots))
     early, forks = _plan(nodes, [root.grad_fn for root in roots], inputs)
     if not forks or any(type(node).__name__ in _INDIVISIBLE for node in nodes):
-        torch.autograd.backward(roots, gradients)
+        run_backward(roots, gradients)
         return lambda: None
 
     arrived: dict[Any, Any] = {}
     hooks = [fork.register_prehook(partial(arrived.__setitem__, fork)) for fork in forks]
     try:
-        torch.autograd.backward(roots, gradients, retain_graph=True, inputs=early)
+        run_backward(roots, gradients, retain_graph=True, inputs=early)
     finally:
         for hook in hooks:
             hook.remove()
@@ -63,7 +63,7 @@ def _resume(fork: Any, kept: Sequence[Tensor | None], weights: list[Tensor]) -> 
     edges = [torch.autograd.graph.GradientEdge(fork, index) for index in present]
     # Hooks on the fork's outputs run again, but have had their effect already.
     with fork.register_prehook(lambda _: kept):
-        torch.autograd.backward(edges, list(present.values()), inputs=weights)
+        run_backward(edges, present.values(), inputs=weights)
 
 
 def _plan(

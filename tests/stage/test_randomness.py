@@ -222,3 +222,16 @@ def test_compiled_dropout_repeats_and_replays():
         torch.manual_seed(0)
         outputs.append(assert_backward_saw_forwards_draws(pipe))
     assert_same_bits(*outputs)
+
+
+@pytest.mark.slow
+@needs_torch(2, 10)
+def test_the_compiler_leaves_the_redirection_alone_after_a_graph_break():
+    def frames_compiled(devices):
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        broken = torch.compile(lambda x: x.sin() * len(x.nonzero().tolist()), backend="eager")
+        Pipe(nn.Sequential(Do(broken), nn.Tanh()), [1, 1], devices=devices)(torch.ones(2))
+        return torch._dynamo.utils.counters["frames"]["total"]
+
+    assert frames_compiled(WORKER_EACH) == frames_compiled(ONE_WORKER) > 0

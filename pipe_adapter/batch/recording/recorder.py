@@ -143,12 +143,8 @@ class LossRecorder(TorchFunctionMode):
         return result
 
 
-_frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-SEES_COMPILED_CODE = hasattr(_frames, "set_code_exec_strategy")  # From torch 2.7 on.
-if SEES_COMPILED_CODE:
-    # It is traced as part of the user's code, but not compiled on its own after a graph break.
-    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-    _frames.set_code_exec_strategy(LossRecorder.__torch_function__.__code__, _skip)
+# It is traced as part of the user's code, but not compiled on its own after a graph break.
+torch_compat.skip_frames_of(LossRecorder.__torch_function__)
 
 
 def _is_a_ratio(dividend: Any, divisor: Any) -> bool:
