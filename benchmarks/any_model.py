@@ -57,10 +57,16 @@ def overhead(blocks: int, repeats: int) -> None:
             start = time.process_time()
             run()
             times[name].append(time.process_time() - start)
-    ms = {name: 1e3 * statistics.median(found[1:]) for name, found in times.items()}
     for name, base in (("call", "plain, one graph"), ("train_step", "plain, accumulating")):
-        added = (ms[name] - ms[base]) / (blocks * CHUNKS)
-        print(f"{name:10} {added:.3f} ms a block and micro-batch, {ms[name] / ms[base]:.2f}x plain")
+        # A virtual machine's speed drifts, so each time is held against the one just before it.
+        pairs = list(zip(times[name], times[base], strict=True))[1:]
+        added = [1e3 * (ours - plain) / (blocks * CHUNKS) for ours, plain in pairs]
+        low, middle, high = statistics.quantiles(added, n=4)
+        ratio = statistics.median(ours / plain for ours, plain in pairs)
+        print(
+            f"{name:10} {middle:.3f} ms a block and micro-batch (quartiles {low:.3f} and "
+            f"{high:.3f}), {ratio:.2f}x plain"
+        )
 
 
 def simulated() -> None:
@@ -89,6 +95,6 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--simulated", action="store_true")
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     simulated() if options.simulated else overhead(32, options.repeats)

@@ -6,7 +6,7 @@ GPUs still overlap, since a task only queues their work.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.torch_compat import version
 from pipe_adapter.batch import tree
 from pipe_adapter.blocks import huggingface
-from pipe_adapter.blocks.tables import Contents, StateTable, StateTables, as_dict
+from pipe_adapter.blocks.tables import Contents, StateTable, StateTables, TableGroup, as_dict
 from pipe_adapter.stage.snapshot import equality
 
 
@@ -25,8 +25,9 @@ class Attributes:
 
     def __init__(self, tables: StateTables, microbatches: int) -> None:
         self._tables = tables
-        self._start = {table: table.copy() for table in tables.all}
+        self._start = {table: table.copy() for table in tables.all.tables}
         """The contents from before the call."""
+        self._untouched = {group: group.contents() for group in (tables.all, *tables.stages)}
         self._tensors = {key: (tensor, version(tensor)) for key, tensor in tables.tensors()}
         self._written: list[StateTable] = []
         self._own: list[dict[StateTable, Contents]] = [{} for _ in range(microbatches)]
@@ -47,8 +48,10 @@ class Attributes:
             task()
             self._save(self._newly_written(candidates) if microbatch == 0 else [], microbatch)
 
-    def _newly_written(self, candidates: Iterable[StateTable]) -> list[StateTable]:
-        changed = [table for table in candidates if not table.matches(self._start[table])]
+    def _newly_written(self, group: TableGroup) -> list[StateTable]:
+        if group.matches(self._untouched[group]):
+            return []
+        changed = [table for table in group.tables if not table.matches(self._start[table])]
         for table in changed:
             start, now = self._start[table], as_dict(table.copy())
             if isinstance(start, dict):

@@ -1,6 +1,7 @@
 """The places on a model where a forward could leave something."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -28,7 +29,7 @@ class StateTable:
         """Where the owner holds it; empty for the owner's own attributes or buffers."""
         self._strict = strict
         self.live = live
-        self._values = live if isinstance(live, list) else live.values()
+        self.values = live if isinstance(live, list) else live.values()
 
     def name(self, key: Any) -> str:
         return f"{self._owner.__name__}.{self.attribute or key}"
@@ -39,7 +40,7 @@ class StateTable:
     def matches(self, contents: Contents) -> bool:
         values = contents if isinstance(contents, list) else contents.values()
         # The tuple is made in one step of the interpreter, which no other thread's write can break.
-        return len(self.live) == len(contents) and all(map(is_, tuple(self._values), values))
+        return len(self.live) == len(contents) and all(map(is_, tuple(self.values), values))
 
     def differences(self, contents: Contents) -> dict[Any, list[Any]]:
         """The old and the new value, for each key whose value is not that in ``contents``."""
@@ -69,6 +70,21 @@ class _ClassTable(StateTable):
             setattr(self._owner, name, contents[name])
 
 
+class TableGroup:
+    """Tables that are looked at together, with no Python for each: most calls change none."""
+
+    def __init__(self, tables: Iterable[StateTable]) -> None:
+        self.tables = list(tables)
+        self._views = [table.values for table in self.tables]
+
+    def contents(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._views)), list(chain.from_iterable(self._views))
+
+    def matches(self, contents: tuple[list[int], list[Any]]) -> bool:
+        lengths, values = self.contents()
+        return lengths == contents[0] and all(map(is_, values, contents[1]))
+
+
 class StateTables:
     """Every stage's tasks may run the modules ``outside`` the blocks, and their own ``stages``'."""
 
@@ -79,8 +95,8 @@ class StateTables:
         self._tensor_slots: dict[tuple[nn.Module, str], dict[str, Any]] = {}
         common = [table for module in outside for table in self._tables_of(module, strict=True)]
         own = [[table for module in some for table in self._tables_of(module)] for some in stages]
-        self.stages = [list(dict.fromkeys(common + tables)) for tables in own]
-        self.all = list(self._found.values())
+        self.stages = [TableGroup(dict.fromkeys(common + tables)) for tables in own]
+        self.all = TableGroup(self._found.values())
         self.may_hide_writes = any(map(_has_blank, outside))
         """``self.total = 0`` does not show if it was 0, yet wipes another micro-batch's sum."""
 
