@@ -254,11 +254,11 @@ class TestThreadState:
         model = nn.Sequential(
             nn.Identity(), Watch(lambda _: seen.append(torch.ones(1).device.type))
         )
-        pipe, x = Pipe(model, [1, 1], devices=devices), torch.ones(2)
+        pipe, x = Pipe(model, [1, 1], devices=devices, chunks=2), torch.ones(2)
         with torch.device("meta"):
             pipe(x)
         pipe(x)
-        assert seen == ["meta", "cpu"]
+        assert seen == ["meta", "meta", "cpu", "cpu"]
 
     def test_saved_tensor_hooks(self, devices):
         def packed_by(model):
@@ -268,8 +268,9 @@ class TestThreadState:
                 model(torch.randn(4, 4))
             return shapes
 
-        pipe, plain = pair(mlp(), [2, 2], devices=devices)
-        assert packed_by(pipe) == packed_by(plain) != []
+        pipe, plain = pair(mlp(), [2, 2], devices=devices, chunks=2, checkpoint="never")
+        expected = packed_by(lambda x: list(map(plain, x.chunk(2))))
+        assert sorted(packed_by(pipe)) == sorted(expected) != []
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class BlockRun:
 
         count = len(batch.pieces)
         self._on_threads = not torch_compat.observer() and (count > 1 or bool(self.engine.trace))
-        call.alone |= count == 1 or not self._on_threads
+        call.alone |= not self._on_threads
         self._learns_draws = call.task_generators and call.rng == "stage" and not may_draw
         if call.rng == "stage" and count == 1:
             call.task_generators = call.watches_cpu_generator = False
@@ -69,7 +69,9 @@ class BlockRun:
 
         self.orders_backward = state.grad and self._on_threads
         by_device = {device: WorkerState() for device in self.engine.devices}
-        self.workers = [by_device[device] for device in self.engine.devices]
+        # An order among a device's stages takes time to keep, and only serves other devices.
+        several = len(by_device) > 1
+        self.workers = [by_device[d] if several else WorkerState() for d in self.engine.devices]
         self.attributes = Attributes(self.survey.tables, count) if count > 1 else None
         self.microbatches = [Microbatch(self, index) for index in range(count)]
 

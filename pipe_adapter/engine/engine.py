@@ -89,7 +89,9 @@ class Engine:
             call.task_generators = False
             obstacle = "on this torch, compiled layers need the CPU's global generator"
         is_nested = self.workers is not None and self.workers.include_current_thread()
-        call.alone = not several or bool(obstacle) or is_nested
+        # One micro-batch's forwards follow each other, so workers would only add hand-overs.
+        is_serial = len(call.batch.pieces) == 1 and call.loss is None
+        call.alone = not several or bool(obstacle) or is_nested or is_serial
         if self.trace is not None and several:
             self.trace.obstacle = obstacle
 
