@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.checks import DeviceChecks
-from pipe_adapter._utils.errors import add_note, warn
+from pipe_adapter._utils.errors import warn
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.microbatch import Split
 from pipe_adapter.batch.weighing import BatchLoss, ReplicaGroup
@@ -24,6 +24,7 @@ from pipe_adapter.distributed.part import ModelPart
 from pipe_adapter.distributed.request import CallSummary, Request, check_summaries
 from pipe_adapter.distributed.run import RankRun, ReplayedLoss
 from pipe_adapter.distributed.seeds import RankSeed
+from pipe_adapter.engine.gradients import GradientGuard
 from pipe_adapter.stage.randomness import Seed, draw_seed, seed_for
 from pipe_adapter.stage.runner import Call
 
@@ -126,7 +127,8 @@ class DistributedEngine:
                     gradients.make_proxies(given, comm.pp_group)
                 frames = Frames(comm, sizes.current, count, training=training)
                 run = RankRun(call, part, frames, gradients)
-                fresh = [p for p in gradients.keys if p.grad is None]
+                guard = GradientGuard(gradients.keys)
+                guard.backward_began = training  # The ranks learn of an error only at the end.
                 slots = count if call.batch.pre_chunked else request.chunks
                 schedule = self._schedule(call.schedule, slots, training=training)
                 with gradients.in_force(), seed.in_force():
@@ -137,16 +139,8 @@ class DistributedEngine:
                 run.finish()
                 return _Closing(frames.largest, seed.drew, report(run))
 
-            try:
+            with guard:
                 closings = comm.gather(f"the end of {name}", close, everywhere=everywhere)
-            except Exception as error:
-                for parameter in fresh:
-                    parameter.grad = None
-                if training and len(fresh) < len(gradients.keys):
-                    add_note(
-                        error, "A .grad that existed before this step may now hold part of it."
-                    )
-                raise
             sizes.adapt(closings[rank].largest for rank in comm.pp_ranks)
             if call.rng == "stage" and any(closing.drew for closing in closings.values()):
                 draw_seed()  # Every rank uses up the call's seed, so that they stay in step.

@@ -13,7 +13,9 @@ class GradientGuard:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.backward_began = False
-        self._fresh = [t for t in tensors if t.requires_grad and t.is_leaf and t.grad is None]
+        trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        self._fresh = [tensor for tensor in trained if tensor.grad is None]
+        self._accumulates = len(self._fresh) < len(trained)
 
     def __enter__(self) -> None:
         pass
@@ -22,4 +24,5 @@ class GradientGuard:
         if error is not None and self.backward_began:
             for parameter in self._fresh:
                 parameter.grad = None
-            add_note(error, "A .grad that existed before this step may now hold part of it.")
+            if self._accumulates:
+                add_note(error, "A .grad that existed before this step may now hold part of it.")

@@ -92,12 +92,29 @@ def test_workers_share_out_the_cores_and_leave_others_their_count():
     counts, before = [], torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        watching(lambda _: counts.append(torch.get_num_threads()), 2)(torch.ones(1))
+        watching(lambda _: counts.append(torch.get_num_threads()), 2, chunks=2)(torch.ones(2))
         with ThreadPoolExecutor() as later:
             counts += [torch.get_num_threads(), later.submit(torch.get_num_threads).result()]
     finally:
         torch.set_num_threads(before)
-    assert counts == [2, 2, 4, 4]
+    assert counts == [2, 2, 2, 2, 4, 4]
+
+
+def test_one_microbatch_runs_in_the_calling_thread():
+    threads = []
+    watching(lambda _: threads.append(threading.current_thread()), 2, chunks=4)(torch.ones(1))
+    assert threads == [threading.current_thread()] * 2
+
+
+def test_one_microbatch_draws_in_the_calling_thread_what_it_draws_on_workers():
+    drawn = []
+    layers = (Watch(lambda _: drawn.append(torch.rand(3))) for _ in range(2))
+    pipe = Pipe(nn.Sequential(nn.Linear(1, 1), *layers), [2, 1], devices=WORKER_EACH)
+    x = torch.ones(1, 1)
+    for step in (pipe, lambda x: pipe.train_step(x, target=x, loss_fn=nn.MSELoss())):
+        torch.manual_seed(0)
+        step(x)
+    assert_close(drawn[:2], drawn[2:], rtol=0, atol=0)
 
 
 class Custom(Exception):
@@ -125,6 +142,23 @@ def test_a_failure_is_clean(devices, kind, fused):
     assert caught.traceback[-1].name == "explode"
     assert f"stage 1 on {devices[1]}, micro-batch 2, layer 4 (Watch)" in printed(caught)
     assert_trains_alike(pipe, plain, x)
+
+
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_a_failed_backward_says_so_only_if_it_may_have_spoilt_a_gradient(accumulating):
+    def fail_in_backward(x):
+        y = x * 1
+        y.register_hook(lambda _: 1 / 0)
+        return y
+
+    model = nn.Sequential(nn.Linear(4, 4), Do(fail_in_backward), nn.Linear(4, 4))
+    if accumulating:
+        model[2].bias.grad = torch.ones(4)
+    pipe, x = Pipe(model, [2, 1], devices=WORKER_EACH, chunks=2), torch.ones(2, 4)
+    with pytest.raises(ZeroDivisionError) as caught:
+        pipe.train_step(x, target=x, loss_fn=nn.MSELoss())
+    assert model[2].weight.grad is None
+    assert ("may now hold part" in printed(caught)) == accumulating
 
 
 @layouts
@@ -191,7 +225,8 @@ def test_a_global_pipe_survives_a_fork_and_lets_the_interpreter_exit():
 import os, torch
 from pipe_adapter import Pipe
 torch.set_num_threads(1)
-pipe = Pipe(torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh()), [1, 1], devices="cpu:0,cpu:1")
+model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh())
+pipe = Pipe(model, [1, 1], devices="cpu:0,cpu:1", chunks=2)
 pipe(torch.ones(2))
 if os.fork() == 0:
     os._exit(len(pipe(torch.ones(7))))
@@ -205,9 +240,9 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_layers_see_the_callers_context_variables_also_when_recomputed(devices):
     variable, seen = contextvars.ContextVar("variable", default="default"), []
     layers = (Do(lambda x: seen.append(variable.get()) or x.tanh()) for _ in range(2))
-    pipe = Pipe(nn.Sequential(*layers), [1, 1], devices=devices, checkpoint="always")
+    pipe = Pipe(nn.Sequential(*layers), [1, 1], devices=devices, chunks=2, checkpoint="always")
     token = variable.set("the caller's")
     output = pipe(torch.ones(2, requires_grad=True))
     variable.reset(token)
     output.sum().backward()
-    assert seen == ["the caller's"] * 4
+    assert seen == ["the caller's"] * 8
