@@ -118,7 +118,7 @@ def main() -> None:
         report(f"{name:32} {verdict}", flush=True)
     report(f"transformers {transformers.__version__}, torch {torch.__version__}: {dict(counts)}")
     dist.destroy_process_group()
-    sys.exit(bool(counts["WRONG"]))
+    sys.exit(bool(counts["WRONG"]) or not counts["right"])
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def sweep(name: str, devices: list[str]) -> str:
     except Exception as error:
         return f"error in apply_pipeline: {error!r:.300}"
     verdicts = [judge(check, model, plain, first) for check in (call, step, cached, generate)]
-    return "; ".join(filter(None, verdicts)) or "right"
+    return "; ".join(sorted(filter(None, verdicts))) or "right"  # The worst comes first.
 
 
 def main() -> None:
@@ -127,7 +127,7 @@ def main() -> None:
         counts[verdict.split()[0].rstrip(":")] += 1
         print(f"{name:32} {verdict}", flush=True)
     print(f"transformers {transformers.__version__}, torch {torch.__version__}: {dict(counts)}")
-    sys.exit(bool(counts["WRONG"]) or counts["error"] > 2)
+    sys.exit(bool(counts["WRONG"]) or counts["error"] > 2 or not counts["right"])
 
 
 if __name__ == "__main__":
