@@ -43,7 +43,7 @@ class DcpStorage:
             reader = dcp.FileSystemReader(folder / _FOLDER)
         reader.read_metadata = lambda *args, **kwargs: metadata
         return {
-            name: StoredTensor(form.size, form.properties.dtype, partial(_read, reader, name, form))
+            name: _stored(reader, name, form.size, form.properties.dtype)
             for name, form in metadata.state_dict_metadata.items()
         }
 
@@ -52,8 +52,16 @@ class DcpStorage:
             tensor.read()
 
 
-def _read(reader: Any, name: str, form: Any) -> Tensor:
-    tensor = torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
+def _stored(reader: Any, name: str, shape: torch.Size, dtype: torch.dtype) -> StoredTensor:
+    def read() -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        _read_into(reader, name, tensor)
+        return tensor
+
+    return StoredTensor(shape, dtype, read, partial(_read_into, reader, name))
+
+
+def _read_into(reader: Any, name: str, tensor: Tensor) -> None:
     with _checkpointing() as dcp:
         try:
             # Flattening would compare all the checkpoint's keys, once for every tensor.
@@ -61,7 +69,6 @@ def _read(reader: Any, name: str, form: Any) -> Tensor:
             dcp.load({name: tensor}, storage_reader=reader, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
             raise ValueError(f"its tensors cannot be read ({_cause(error)})") from error
-    return tensor
 
 
 class _MetadataUnpickler(pickle.Unpickler):

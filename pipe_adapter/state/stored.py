@@ -20,6 +20,14 @@ class StoredTensor:
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    read_into: Callable[[Tensor], None] | None = None  # Where the format saves a copy that way.
+
+    def copy_to(self, target: Tensor) -> Tensor:
+        ordinary = type(target.detach()) is Tensor and target.shape == self.shape
+        if self.read_into is None or not ordinary:
+            return target.copy_(sharded_like(target, self.read()))
+        self.read_into(target.detach())
+        return target
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         """Like the copy of a mapped tensor, it is in memory."""
@@ -50,8 +58,9 @@ class _ReadOnUse(Tensor):
             return super().__torch_function__(func, types, args, kwargs)
         if func is Tensor.copy_ and not isinstance(args[0], cls):
             target, source = args[:2]
-            value = source.stored.read() if source.kept is None else source.kept
-            return target.copy_(sharded_like(target, value))
+            if source.kept is None:
+                return source.stored.copy_to(target)
+            return target.copy_(sharded_like(target, source.kept))
         args, kwargs = tree.map_tensors(_kept, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -91,6 +91,19 @@ def resume(path, step, balance, **options):
     assert named["param_groups"] == expected["param_groups"]
 
 
+def test_tensors_are_read_into_any_dtype_and_strides(tmp_path):
+    save_checkpoint(tmp_path, *trained(1))
+    run_on(2, resume, path=tmp_path, step=1, balance=[2, 2])
+    model = make_model(1).double()
+    weight = model.embed.weight
+    weight.data = weight.data.t().contiguous().t()
+
+    load_checkpoint(tmp_path, model)
+
+    assert_close(model.state_dict(), trained(2)[0].double().state_dict(), rtol=1e-5, atol=1e-5)
+    assert not weight.is_contiguous()
+
+
 def test_a_run_moves_between_any_number_of_processes(tmp_path):
     save_checkpoint(tmp_path, *trained(1))
     layouts = [
