@@ -1,22 +1,25 @@
-"""What ``apply_pipeline`` costs the host, and what it gains on simulated GPUs.
+"""What ``apply_pipeline`` costs the host. For what it gains, see tests/simgpu/llama.py.
 
-python benchmarks/any_model.py              # a tiny Llama, where the host's work is all
-python benchmarks/any_model.py --simulated  # from a checkout's root
+python benchmarks/any_model.py            # a tiny Llama, where the host's work is all
+python benchmarks/any_model.py --profile  # also on simulated GPUs; run it from a checkout's root
 """
 
 import argparse
 import copy
+import cProfile
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+import pipe_adapter
 from pipe_adapter import apply_pipeline, train_step
 
-STAGES, CHUNKS, TOKENS = 4, 8, 8
+STAGES, CHUNKS = 4, 8
 
 
 def llama(blocks: int) -> Any:
@@ -30,11 +33,6 @@ def call(model: Any, ids: torch.Tensor) -> None:
 
 def step(model: Any, ids: torch.Tensor) -> None:
     train_step(model, ids, labels=ids)
-
-
-def generate(model: Any, ids: torch.Tensor) -> None:
-    mask = torch.ones_like(ids)
-    model.generate(ids, attention_mask=mask, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
 
 
 def overhead(blocks: int, repeats: int) -> None:
@@ -69,32 +67,37 @@ def overhead(blocks: int, repeats: int) -> None:
         )
 
 
-def simulated() -> None:
-    """A block costs 1 a row in forward and 2 in backward, and a copy 0.02."""
+def profile(blocks: int, repeats: int) -> None:
+    """The package's own Python in a forward, with stages on the CPU and on simulated GPUs."""
     sys.path.insert(0, ".")
     from tests import simgpu
 
     simgpu.install()
-    for run in (call, step, generate):
-        spans = []
-        for chunks in (1, CHUNKS):
-            model = llama(STAGES)
-            for block in model.model.layers:
-                block.register_forward_hook(lambda _, __, x: simgpu.Cost(len(x), 2 * len(x))(x))
-            apply_pipeline(model, [1] * STAGES, devices=simgpu.DEVICES, chunks=chunks)
-            ids = torch.randint(64, (CHUNKS, 8)).to(model.device)
-            run(model, ids)
-            with simgpu.measure(copy_time=0.02) as report:
-                run(model, ids)
-            spans.append(report.makespan)
-        print(f"{run.__name__:10} {spans[0] / spans[1]:.2f}x as fast as one GPU at a time")
+    package = str(Path(pipe_adapter.__file__).parent)
+    for devices in ([f"cpu:{stage}" for stage in range(STAGES)], simgpu.DEVICES):
+        model = llama(blocks)
+        apply_pipeline(model, [blocks // STAGES] * STAGES, devices=devices, chunks=CHUNKS)
+        ids = torch.randint(64, (CHUNKS, 8)).to(model.device)
+        model(ids, labels=ids, use_cache=False)
+        profiler = cProfile.Profile(time.thread_time)
+        # The profiler sees one thread, and under these hooks all micro-batches run in it.
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            for _ in range(repeats):
+                profiler.runcall(model, ids, labels=ids, use_cache=False)
+        own = [e for e in profiler.getstats() if package in getattr(e.code, "co_filename", "")]
+        runs = blocks * CHUNKS * repeats
+        print(
+            f"{model.device.type}: {sum(e.callcount for e in own) / runs:.0f} calls and "
+            f"{1e3 * sum(e.inlinetime for e in own) / runs:.2f} ms of processor time, under the "
+            "profiler, for each block and micro-batch"
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
-    simulated() if options.simulated else overhead(32, options.repeats)
+    (profile if options.profile else overhead)(32, options.repeats)

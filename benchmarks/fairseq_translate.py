@@ -1,9 +1,10 @@
 """Translation speed of fairseq's pipeline transformer, as a ratio to the ordinary one's.
 
-    python benchmarks/fairseq_translate.py [--devices 0,1] [--chunks 1,4]
+    python benchmarks/fairseq_translate.py [--devices 0,1] [--chunks 1,4] [--layers 6,6]
 
 Both have the same random weights and must give the same translations, each of ``--tokens`` tokens.
-They take turns in one process, and the figure is the median of each round's ratio.
+They take turns in one process, and the figure is the median of each round's ratio. On a
+machine that does other work, use one thread and ``--clock processor``.
 """
 
 import argparse
@@ -17,7 +18,8 @@ import torch
 import pipe_adapter
 from pipe_adapter._utils import accelerator
 
-ARCH = "transformer_iwslt_de_en"  # 6 + 6 layers, 512 wide.
+ARCH = "transformer_iwslt_de_en"  # 512 wide.
+CLOCKS = {"wall": time.perf_counter, "processor": time.process_time}
 
 
 def build(task: Any, arch: str, *flags: str) -> Any:
@@ -35,20 +37,31 @@ def translate(model: Any, task: Any, source: torch.Tensor, args: Any) -> tuple[f
         [model], task.target_dictionary, args.beam, max_len_b=args.tokens, min_len=args.tokens
     )
     lengths = torch.full_like(source[:, 0], source.size(1))
-    start = time.perf_counter()
+    clock = CLOCKS[args.clock]
+    start = clock()
     found = generator.generate([], {"net_input": {"src_tokens": source, "src_lengths": lengths}})
     best = [beams[0]["tokens"].tolist() for beams in found]
-    return time.perf_counter() - start, best
+    return clock() - start, best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--devices", default="0,1", help="GPUs, or CPU workers if there is none")
-    parser.add_argument("--balance", default="11,5", help="by default it halves the decoder")
+    parser.add_argument("--layers", default="6,6", help="of the encoder and of the decoder")
+    parser.add_argument("--balance", help="by default two stages, which halve the decoder")
+    parser.add_argument("--clock", default="wall", choices=CLOCKS)
     parser.add_argument("--chunks", default="1,4")
-    for name, default in {"tokens": 100, "sentences": 8, "beam": 5, "rounds": 3}.items():
+    for name, default in {
+        "tokens": 100,
+        "sentences": 8,
+        "beam": 5,
+        "words": 8000,
+        "rounds": 3,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
+    encoder, decoder = map(int, args.layers.split(","))
+    balance = args.balance or f"{encoder + 2 + decoder // 2},{decoder - decoder // 2 + 2}"
 
     if not accelerator.default_count():
         os.environ["PIPE_ADAPTER_CPU"] = "1"
@@ -56,12 +69,14 @@ def main() -> None:
     from fairseq.data import Dictionary
 
     words = Dictionary()
-    for number in range(8000):
+    for number in range(args.words):
         words.add_symbol(f"w{number}")
     task = argparse.Namespace(source_dictionary=words, target_dictionary=words)
     torch.manual_seed(0)
-    placement = (f"--pipeline-balance=[{args.balance}]", f"--pipeline-devices=[{args.devices}]")
-    ordinary, piped = build(task, ARCH), build(task, f"{ARCH}_pipeline_parallel", *placement)
+    layers = (f"--encoder-layers={encoder}", f"--decoder-layers={decoder}")
+    placement = (f"--pipeline-balance=[{balance}]", f"--pipeline-devices=[{args.devices}]")
+    ordinary = build(task, ARCH, *layers)
+    piped = build(task, f"{ARCH}_pipeline_parallel", *layers, *placement)
     piped.load_state_dict(ordinary.state_dict())
     home = next(piped.parameters()).device
     ordinary.to(home)
@@ -72,6 +87,8 @@ def main() -> None:
     for chunks in map(int, args.chunks.split(",")):
         piped.encoder.model.chunks = piped.decoder.model.chunks = chunks
         ratios = []
+        for model in (ordinary, piped):  # A first call imports modules and starts workers.
+            translate(model, task, source, args)
         for _ in range(args.rounds):
             base, expected = translate(ordinary, task, source, args)
             seconds, actual = translate(piped, task, source, args)

@@ -26,9 +26,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from pipe_adapter import Pipe, Plan, plan
 from pipe_adapter.bench import models
-from pipe_adapter.engine.transfer import Transfer, Transport
 from pipe_adapter.planning.api import profiler_for
 from pipe_adapter.planning.planner import Planner
+from pipe_adapter.runtime.transport import Transfer, Transport
 
 Case = tuple[nn.Sequential, Tensor, Tensor]
 
@@ -91,7 +91,7 @@ def _copying(weights: set[torch.Size]) -> Iterator[None]:
         return Transfer(self, _returned(tensor) if is_gradient else tensor, target)
 
     with (
-        mock.patch("pipe_adapter.engine.engine.physical", lambda device: device),
+        mock.patch("pipe_adapter.runtime.engine.physical", lambda device: device),
         mock.patch.object(Transport, "send", send),
         mock.patch.object(Transfer, "receive", receive),
     ):
@@ -103,9 +103,10 @@ def real_memory(case: Case, planned: Plan, autocast: bool = False) -> list[Real]
     model, x, y = case
     devices = [f"cpu:{index}" for index in range(len(planned.balance))]
     options = {"chunks": planned.chunks, "checkpoint": planned.checkpoint}
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     copying = _copying({parameter.shape for parameter in model.parameters()})
     with copying, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        pipe = Pipe(model, planned.balance, devices=devices, **options)
+        pipe = Pipe(model, planned.balance, devices=devices, exact=not has_batch_norm, **options)
         optimizers = _reallocate(pipe)
         with record_function("pipe stage 0 batch 0"):
             x = x.clone()
@@ -186,7 +187,10 @@ def _allocations(events: list[Any], spans: list[Span]) -> Iterator[Allocation]:
 def _summary(allocations: list[Allocation], spans: list[Span], stage: int) -> Real:
     own = [made for made in allocations if made.span.stage == stage]
     changes = sorted(change for a in own for change in ((a.start, a.size), (a.end, -a.size)))
-    backwards = [span for span in spans if (span.stage, span.kind) == (stage, "backward")]
+    # The peak includes the first step's check, and the parts are those of the second step.
+    update = next(span.start for span in spans if span.kind == "update")
+    later = (span for span in spans if span.start > update)
+    backwards = [span for span in later if (span.stage, span.kind) == (stage, "backward")]
 
     def alive(at: Span, kind: str, microbatch: int | None = None) -> int:
         found = (a for a in own if a.span.kind == kind and a.start < at.start < a.end)

@@ -3,19 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pipe_adapter import _moved as _moved
+
 if TYPE_CHECKING:
     from pipe_adapter import skip as skip
+    from pipe_adapter.batch.markers import Chunk as Chunk
+    from pipe_adapter.batch.markers import NoChunk as NoChunk
     from pipe_adapter.batch.markers import PreChunked as PreChunked
-    from pipe_adapter.batch.microbatch import Chunk as Chunk
-    from pipe_adapter.batch.microbatch import NoChunk as NoChunk
     from pipe_adapter.blocks.api import apply_pipeline as apply_pipeline
+    from pipe_adapter.blocks.api import explain as explain
     from pipe_adapter.blocks.api import remove_pipeline as remove_pipeline
     from pipe_adapter.blocks.api import trace as trace
     from pipe_adapter.blocks.api import train_step as train_step
     from pipe_adapter.blocks.finding import find_blocks as find_blocks
+    from pipe_adapter.checkpoint import full_optimizer_state_dict as full_optimizer_state_dict
+    from pipe_adapter.checkpoint import full_state_dict as full_state_dict
+    from pipe_adapter.checkpoint import load_checkpoint as load_checkpoint
+    from pipe_adapter.checkpoint import save_checkpoint as save_checkpoint
     from pipe_adapter.compat.hook import install as install
     from pipe_adapter.compat.hook import uninstall as uninstall
     from pipe_adapter.distributed import DistributedPipe as DistributedPipe
+    from pipe_adapter.exact.explanation import NotSplitWarning as NotSplitWarning
+    from pipe_adapter.huggingface.trainer import PipelineTrainer as PipelineTrainer
     from pipe_adapter.masks import (
         generate_square_subsequent_mask as generate_square_subsequent_mask,
     )
@@ -25,44 +34,44 @@ if TYPE_CHECKING:
     from pipe_adapter.pipe import Pipe as Pipe
     from pipe_adapter.planning import Plan as Plan
     from pipe_adapter.planning import plan as plan
-    from pipe_adapter.state import convert_state_dict as convert_state_dict
-    from pipe_adapter.state import full_optimizer_state_dict as full_optimizer_state_dict
-    from pipe_adapter.state import full_state_dict as full_state_dict
-    from pipe_adapter.state import load_checkpoint as load_checkpoint
-    from pipe_adapter.state import save_checkpoint as save_checkpoint
+    from pipe_adapter.state.convert import convert_state_dict as convert_state_dict
     from pipe_adapter.verification.api import verify as verify
 
 __version__ = "0.1.0"
 
 # Names load on first use. `pipe-adapter run` installs the shims at the start of every child
 # process, and importing torch there would come before the script sets its environment.
-_HOMES = {
-    "Chunk": "batch.microbatch",
+_MODULES = {
+    "Chunk": "batch.markers",
     "DistributedPipe": "distributed",
-    "NoChunk": "batch.microbatch",
+    "NoChunk": "batch.markers",
+    "NotSplitWarning": "exact.explanation",
     "Pipe": "pipe",
+    "PipelineTrainer": "huggingface.trainer",
     "Plan": "planning",
     "PreChunked": "batch.markers",
     "apply_pipeline": "blocks.api",
-    "convert_state_dict": "state",
+    "convert_state_dict": "state.convert",
     "convert_to_balance": "partition",
+    "explain": "blocks.api",
     "find_blocks": "blocks.finding",
-    "full_optimizer_state_dict": "state",
-    "full_state_dict": "state",
+    "full_optimizer_state_dict": "checkpoint",
+    "full_state_dict": "checkpoint",
     "generate_square_subsequent_mask": "masks",
     "install": "compat.hook",
-    "load_checkpoint": "state",
+    "load_checkpoint": "checkpoint",
     "partition_model": "partition",
     "plan": "planning",
     "remove_pipeline": "blocks.api",
-    "save_checkpoint": "state",
+    "save_checkpoint": "checkpoint",
     "to_torch_pipe": "partition",
     "trace": "blocks.api",
     "train_step": "blocks.api",
     "uninstall": "compat.hook",
     "verify": "verification.api",
 }
-__all__ = [*_HOMES, "skip"]
+# `import *` and `help` load all of these, and must work without transformers.
+__all__ = [name for name in (*_MODULES, "skip") if name != "PipelineTrainer"]
 
 
 def __dir__() -> list[str]:
@@ -72,9 +81,9 @@ def __dir__() -> list[str]:
 def _load(name: str) -> Any:
     if name == "skip":
         return import_module(f"{__name__}.skip")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     return value
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from pipe_adapter._utils.torch_compat import TORCH_VERSION, rpc_is_started
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance, cut, parse_balance
-from pipe_adapter.split.devices import Devices, parse_devices, physical
-from pipe_adapter.split.layers import adopt_own_state, splittable_layers
-from pipe_adapter.split.placement import place, record_stage
-from pipe_adapter.split.ties import tensor_slots
-from pipe_adapter.stage.skip import skippables_in
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import Balance, cut, parse_balance
+from pipe_adapter.model.devices import Devices, parse_devices, physical
+from pipe_adapter.model.layers import adopt_own_state, splittable_layers
+from pipe_adapter.model.placement import place, record_stage
+from pipe_adapter.model.ties import tensor_slots
+from pipe_adapter.runtime.skip import skippables_in
 
 
 def convert_to_balance(

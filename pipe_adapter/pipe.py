@@ -1,7 +1,7 @@
 """The one-process pipeline."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,26 +10,23 @@ from torch import Tensor, nn
 
 from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
-from pipe_adapter._utils.errors import add_note
 from pipe_adapter.batch import clipping, microbatch, tree
-from pipe_adapter.batch.loss import LossFn, LossScale, LossWeight
-from pipe_adapter.batch.weighing import BatchLoss
-from pipe_adapter.engine.engine import Engine
-from pipe_adapter.engine.forward import ForwardRun
-from pipe_adapter.engine.trace import Trace
-from pipe_adapter.engine.training import TrainingRun
+from pipe_adapter.batch.loss import LossFn, LossOptions, LossScale, LossWeight
+from pipe_adapter.exact.checker import Checker
 from pipe_adapter.keys.layouts import LayerKey, adopt_keys, adopted
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance
-from pipe_adapter.split.devices import CPU, Devices, parse_device, physical
-from pipe_adapter.split.layers import Pipeline, adopt_own_state
-from pipe_adapter.split.placement import place, without_moves
-from pipe_adapter.stage.partitioning import Partitioning
-from pipe_adapter.stage.runner import Call
-from pipe_adapter.stage.skip import skip_routes
-from pipe_adapter.stage.task import as_one_argument
-from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import Balance
+from pipe_adapter.model.devices import CPU, Devices, parse_device, physical
+from pipe_adapter.model.layers import Pipeline, adopt_own_state
+from pipe_adapter.model.placement import place, without_moves
+from pipe_adapter.pipe_call import PipeCall
+from pipe_adapter.runtime.engine import Engine
+from pipe_adapter.runtime.partitioning import Partitioning
+from pipe_adapter.runtime.skip import skip_routes
+from pipe_adapter.runtime.task import as_one_argument
+from pipe_adapter.runtime.trace import Trace
 
+T = TypeVar("T")
 P = TypeVar("P", bound="Pipe")
 
 
@@ -54,6 +51,8 @@ class Pipe(Pipeline):
         schedule: The order of ``train_step``: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``,
             ``"zero_bubble"`` or ``"zero_bubble_v"``.
         rng: With ``"layer"``, random numbers do not depend on how the model is split.
+        exact: Check what may be split, and run the rest on the whole batch. With False there is
+            no check, and the model sees one micro-batch at a time.
     """
 
     partitions: Sequence[nn.Module]
@@ -62,6 +61,7 @@ class Pipe(Pipeline):
     # The old dialects have no such arguments, and older pickles no such attributes.
     schedule = "1f1b"
     rng = "stage"
+    exact = True
 
     def __init__(
         self,
@@ -75,6 +75,7 @@ class Pipe(Pipeline):
         batch_dim: int = 0,
         schedule: str = "1f1b",
         rng: str = "stage",
+        exact: bool = True,
     ) -> None:
         super().__init__()
         parts = self._partitioning = Partitioning(module, balance, devices)
@@ -88,9 +89,9 @@ class Pipe(Pipeline):
         )
         schedules.check(schedule, tuple(self.devices))
         self.schedule, self.rng = schedule, options.parse_rng(rng)
+        self.exact = options.parse_flag(exact, "exact")
         parts.register_on(self)
         adopt_own_state(module, self)
-        options.warn_if_time_is_split(self, self.chunks, self.batch_dim)
         place(self.partitions, self.devices, keep_meta=True)
 
     def _set_up(
@@ -119,12 +120,7 @@ class Pipe(Pipeline):
         return torch_compat.never_compiled(self._forward)(inputs, kwargs)
 
     def _forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        batch = self._split(inputs, kwargs, None)
-        run = ForwardRun(self._engine, self._stages(), self._call(batch))
-        with _explaining_masks(batch, kwargs):
-            outputs = run.run()
-        batch.finish()
-        return self._join(outputs, batch)
+        return self._calling(lambda call: call.forward(inputs, kwargs))
 
     def train_step(
         self,
@@ -138,8 +134,8 @@ class Pipe(Pipeline):
     ) -> Tensor:
         """Do what ``loss_fn(pipe(*inputs), target).backward()`` does, faster and in less memory.
 
-        ``loss_fn`` sees one micro-batch at a time. torch's losses in it are weighed so that they
-        come to the whole batch's, and anything else is taken to be a mean over rows.
+        If the loss is a sum or a mean over the batch, each micro-batch's backward starts as soon as
+        its forward is through. Any other loss is taken once, of the whole output.
 
         Args:
             target: Split like an input.
@@ -153,16 +149,19 @@ class Pipe(Pipeline):
         """
         options.check_can_train(self)
         schedules.check(self.schedule, tuple(self.devices))
-        stages = self._stages()
         options.check_not_shadowed(self, loss_reduction, loss_scale)
-        batch = self._split(inputs, kwargs, target)
-        checks = self._engine.checks
-        loss = BatchLoss(batch, checks, loss_fn, loss_weight, loss_reduction, loss_scale)
-        run = TrainingRun(self._engine, stages, self._call(batch, loss))
-        with _explaining_masks(batch, kwargs):
-            total = torch_compat.never_compiled(run.run)()
-        batch.finish()
-        return total
+        loss = LossOptions(loss_fn, loss_weight, loss_reduction, loss_scale)
+        return torch_compat.never_compiled(self._train_step)(inputs, kwargs, target, loss)
+
+    def _train_step(self, inputs: Any, kwargs: Any, target: Any, loss: LossOptions) -> Tensor:
+        return self._calling(lambda call: call.train_step(inputs, kwargs, target, loss))
+
+    def _calling(self, use: Callable[[PipeCall], T]) -> T:
+        return self._checker.explaining(self.balance, lambda found: use(PipeCall(self, found)))
+
+    @cached_property
+    def _checker(self) -> Checker:
+        return Checker(self._engine)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of all stages' gradients, and return it, on the last device."""
@@ -175,7 +174,7 @@ class Pipe(Pipeline):
         """Record every task. The result has ``summary()``, ``save(path)`` and ``spans``."""
         return self._engine.tracing()
 
-    # How a call is split, run and joined. The old dialects override these.
+    # How a call is split, run and joined when it is not checked. The old dialects override these.
 
     def _split(self, inputs: Any, kwargs: dict[str, Any], target: Any) -> microbatch.Split:
         chunks = options.parse_count(self.chunks, "chunks")
@@ -190,8 +189,9 @@ class Pipe(Pipeline):
         """What turns a layer's output into the next one's arguments, in a call with ``inputs``."""
         return as_one_argument
 
-    def _on_side_channel(self, message: str) -> None:
-        raise RuntimeError(message)
+    def _refuses_unknown_loss(self) -> bool:
+        """Whether an unchecked own loss that is no plain mean or sum is an error."""
+        return self.exact
 
     def _layer_keys(self) -> list[LayerKey]:
         return self._partitioning.keys
@@ -204,27 +204,6 @@ class Pipe(Pipeline):
             self._partitioning.synchronise(self, stage, [slot])
         holder = self.partitions[stage]
         return torch_compat.child_slots(torch_compat.wrapped_by(holder) or holder)[slot]
-
-    def _call(self, batch: microbatch.Split, loss: BatchLoss | None = None) -> Call:
-        checkpoint: Any = self.checkpoint if self.training else "never"
-        if checkpoint not in options.CHECKPOINT_MODES:
-            checkpoint = options.positions_to_recompute(
-                checkpoint, self._layer_keys(), self.balance
-            )
-        return Call(
-            batch,
-            self.batch_dim,
-            len(self.devices),
-            ThreadState.capture(self.devices),
-            self._engine.checks,
-            checkpoint,
-            rng=options.parse_rng(self.rng),
-            arguments=self._arguments(batch.pieces[0][0]),
-            deferred_batch_norm=self.deferred_batch_norm,
-            on_side_channel=self._on_side_channel,
-            loss=loss,
-            schedule=self.schedule,
-        )
 
     # As a sequence of layers, like the module that it was made from.
 
@@ -333,16 +312,3 @@ def _recurrent_state(last: nn.Module, output: tuple[Any, ...]) -> list[Tensor]:
 def _one_line(layer: nn.Module) -> str:
     text = repr(layer)
     return text if "\n" not in text else f"{type(layer).__name__}(...)"
-
-
-@contextmanager
-def _explaining_masks(batch: microbatch.Split, kwargs: dict[str, Any]) -> Iterator[None]:
-    """A square mask as long as the batch passes for a batch, until a layer chokes on its slice."""
-    try:
-        yield
-    except Exception as error:
-        square = (sum(batch.rows),) * 2
-        for name, value in kwargs.items():
-            if len(batch.rows) > 1 and isinstance(value, Tensor) and value.shape == square:
-                add_note(error, f"{name} was split with the batch. If it is a mask, use NoChunk.")
-        raise

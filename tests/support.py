@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from pipe_adapter import Pipe
+from pipe_adapter import Pipe, explain
 from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.skip import pop, skippable, stash
 
@@ -93,8 +93,14 @@ def assert_same_bits(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_all_split(pipe):
+    explanation = explain(pipe)
+    assert (explanation.split, explanation.reason) == ([""], None), str(explanation)
+
+
 def assert_trains_alike(pipe, plain, x):
-    output, expected = pipe(x.clone()), on_microbatches(plain, x, pipe.chunks)
+    """Compare with the whole batch, or under ``exact=False`` with one micro-batch at a time."""
+    output, expected = pipe(x.clone()), on_microbatches(plain, x, 1 if pipe.exact else pipe.chunks)
     output.square().sum().backward()
     expected.square().sum().backward()
     assert_close(output.cpu(), expected)

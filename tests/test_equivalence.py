@@ -4,6 +4,7 @@ import copy
 import itertools
 from dataclasses import dataclass
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,7 +94,7 @@ class Case:
             ends[1].weight = ends[2].weight = ends[0].weight
         return nn.Sequential(ends[0], *itertools.chain(*groups), *ends[1:]).double()
 
-    def pipe(self, model, checkpoint=None):
+    def pipe(self, model, checkpoint=None, exact=False):
         cuts = sorted({0, len(model), *(cut % len(model) for cut in self.cuts)})
         checkpoint = checkpoint or self.checkpoint
         if isinstance(checkpoint, list):
@@ -104,6 +105,7 @@ class Case:
             devices=[f"cpu:{worker}" for worker in self.workers],
             chunks=self.chunks,
             checkpoint=checkpoint,
+            exact=exact,
         )
 
     def data(self):
@@ -125,7 +127,7 @@ def cases(names):
     )
 
 
-exact = cases(st.lists(st.sampled_from(list(PIECES)), min_size=1, max_size=5))
+deterministic = cases(st.lists(st.sampled_from(list(PIECES)), min_size=1, max_size=5))
 random = cases(
     st.tuples(
         st.lists(st.sampled_from(list(RANDOM_PIECES)), min_size=1, max_size=3),
@@ -143,15 +145,27 @@ def step(pipe, x, y, fused):
 
 
 @settings(max_examples=200)
-@given(exact, st.booleans())
+@given(deterministic, st.booleans())
+def test_unchecked_the_numbers_are_the_plain_models_on_each_microbatch(case, fused):
+    compare_with_plain(case, fused, exact=False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+@settings(max_examples=100)
+@given(deterministic, st.booleans())
 def test_outputs_gradients_and_buffers_are_the_plain_models(case, fused):
+    compare_with_plain(case, fused, exact=True)
+
+
+def compare_with_plain(case, fused, exact):
     plain = case.model()
-    pipe = case.pipe(copy.deepcopy(plain))
+    pipe = case.pipe(copy.deepcopy(plain), exact=exact)
     for _ in range(2):  # The second step adds to the first one's gradients.
         x, y = case.data()
         ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
         result = step(pipe, ours, y, fused)
-        expected = on_microbatches(plain, theirs, case.chunks)
+        expected = on_microbatches(plain, theirs, 1 if exact else case.chunks)
         loss = mse_loss(expected, y)
         loss.backward()
 

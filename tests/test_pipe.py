@@ -163,7 +163,10 @@ class TestAutograd:
         assert_close(*seen)
         assert_same_gradients(*both)
 
-    def test_side_losses(self, both, x):
+    @pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+    @pytest.mark.parametrize("exact", [False, True])
+    def test_side_losses(self, both, x, exact):
+        both[0].exact = exact
         for model in both:
             sides = []
             model[1].register_forward_hook(lambda m, i, out, sides=sides: sides.append(out.sum()))
@@ -242,7 +245,7 @@ class TestThreadState:
 
         seen = []
         model = nn.Sequential(*tied_mlp(), Scale(), Watch(lambda _: seen.append(state())))
-        pipe = Pipe(model, [2, 4], devices=devices, chunks=2)
+        pipe = Pipe(model, [2, 4], devices=devices, chunks=2, exact=False)
         with mode():
             x = torch.randn(4, 4)
             assert_close(pipe(x, scale=x), model[:4](x) * x)
@@ -254,7 +257,7 @@ class TestThreadState:
         model = nn.Sequential(
             nn.Identity(), Watch(lambda _: seen.append(torch.ones(1).device.type))
         )
-        pipe, x = Pipe(model, [1, 1], devices=devices, chunks=2), torch.ones(2)
+        pipe, x = Pipe(model, [1, 1], devices=devices, chunks=2, exact=False), torch.ones(2)
         with torch.device("meta"):
             pipe(x)
         pipe(x)
@@ -294,7 +297,7 @@ def test_compiled(devices, how):
     plain = copy.deepcopy(model)
     if how == "wrapped layers":
         model = nn.Sequential(*(torch.compile(layer, backend=backend) for layer in model))
-    pipe = call = Pipe(model, [1, 1], devices=devices, chunks=3)
+    pipe = call = Pipe(model, [1, 1], devices=devices, chunks=3, exact=False)
     if how == "pipe":
         call = torch.compile(pipe, backend=backend)
     elif how != "wrapped layers":
@@ -303,7 +306,7 @@ def test_compiled(devices, how):
 
     x = torch.randn(6, 4)
     call(x, scale=2).sum().backward()
-    pipe.train_step(x, scale=2, target=None, loss_fn=lambda output, _: 3 * output.sum())
+    pipe.train_step(x, scale=2, target=None, loss_fn=lambda output, _: output.sum())
     (2 * plain[1][0](plain[0](x, 2), 2).sum()).backward()
     assert_same_gradients(pipe, plain)
     assert how == "pipe" or len(runs) >= 12

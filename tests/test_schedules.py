@@ -1,7 +1,6 @@
 import ast
 import re
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 import torch
@@ -113,11 +112,3 @@ def test_errors_name_the_fix():
         check("zero_bubble_v", [torch.device("cpu", 0), torch.device("cpu", 1)])
     with pytest.raises(ValueError, match=r"devices=\[0, 1, 0, 1\], or .* or 'zero_bubble_v'"):
         check("interleaved", [0, 1, 1, 0])
-
-
-@pytest.mark.parametrize("index", [0, 1])
-def test_the_examples_in_the_docs_run(index):
-    text = (Path(__file__).parents[1] / "docs" / "schedules.md").read_text()
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", text, re.S)[index], names)
-    assert "loss" not in names or all(p.grad is not None for p in names["model"].parameters())

@@ -64,8 +64,22 @@ def test_timeline(tmp_path):
     assert (tmp_path / "step.svg").read_text().count("backward ") == 16
 
 
-def test_the_readmes_example():
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
-    names = {}
-    exec(example.replace("print(", "bool("), names)
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.mark.slow
+def test_the_readmes_example_of_any_model(capsys):
+    pytest.importorskip("transformers")
+    example = examples("README.md")[1]
+    for code in (example, example.replace("apply_pipeline(model)", "")):
+        exec(code, {})
+    pipelined, plain = capsys.readouterr().out.splitlines()
+    assert pipelined == plain
+    assert "France is Paris" in plain
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/pipe.md", "docs/exact.md"])
+def test_a_pages_first_example(page):
+    exec(examples(page)[0], names := {})
     assert all(parameter.grad is not None for parameter in names["model"].parameters())

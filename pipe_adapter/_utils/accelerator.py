@@ -4,6 +4,7 @@ Streams go through ``torch.accelerator`` from torch 2.8 on, and through the devi
 such as ``torch.cuda``, before that. Generators have no generic interface yet.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
@@ -37,6 +38,7 @@ def default_count() -> int:
     return count("cuda")
 
 
+@functools.cache  # It is asked several times for each copy.
 def has_streams(device: torch.device) -> bool:
     """Whether work on ``device`` is queued, and can be ordered with events."""
     device_type = device.type
@@ -126,7 +128,7 @@ def manual_seed(seed: int, device: torch.device) -> None:
         _module(device).manual_seed(seed)
 
 
-# For benchmarks. ``torch.accelerator`` has memory statistics only from torch 2.9 on.
+# Memory. ``torch.accelerator`` has memory statistics only from torch 2.9 on.
 
 
 def name(device: torch.device) -> str:
@@ -135,6 +137,10 @@ def name(device: torch.device) -> str:
 
 def allocated_bytes(device: torch.device) -> int:
     return _module(device).memory_allocated(device)
+
+
+def total_bytes(device: torch.device) -> int:
+    return _module(device).mem_get_info(device)[1]
 
 
 def peak_bytes(device: torch.device) -> int:

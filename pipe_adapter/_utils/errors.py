@@ -19,10 +19,12 @@ def add_note(error: BaseException, note: str) -> None:
         error.__cause__ = RuntimeError(note)
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
     """Issue a UserWarning from the first frame outside this package and torch."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("pipe_adapter.", "torch.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("pipe_adapter.", "torch.", "contextlib")
+    ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

@@ -3,13 +3,14 @@
 import pickle
 import pickletools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, overrides
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipe_adapter._utils import accelerator
@@ -49,11 +50,24 @@ class UncompiledDispatchMode(TorchDispatchMode):
         return not SKIPS_FRAMES
 
 
+_DETACH = torch.ops.aten.detach.default
+
+
+def redispatch(func: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """Call an operator from a dispatch mode."""
+    result = func(*args, **kwargs) if kwargs else func(*args)
+    if func is _DETACH and not isinstance(result, Tensor):
+        # torch 1.13 detaches a scalar that a hook has saved, and then refuses its own result.
+        return torch.tensor(result, dtype=args[0].dtype, device="cpu")
+    return result
+
+
 # The insides of a module. The public iterators hide repeats and empty slots, and cannot rebind.
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _TABLES = ("_modules", "_parameters", "_buffers")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 _HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -85,6 +99,16 @@ def has_hooks(module: nn.Module) -> bool:
     return any(map(vars(module).get, _HOOKS))
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    return [
+        hooks for name in _GLOBAL_HOOKS if (hooks := vars(nn.modules.module).get(name)) is not None
+    ]
+
+
+def cached_parametrizations() -> dict[Any, Any]:
+    return nn.utils.parametrize._cache
+
+
 def has_global_hooks() -> bool:
     return any(map(vars(nn.modules.module).get, _GLOBAL_HOOKS))
 
@@ -101,7 +125,7 @@ def replica(module: M) -> M:
     """A shallow copy of ``module`` whose slots can be rebound without touching the original."""
     other = twin(module, type(module))
     state = vars(other)
-    for name in (*_TABLES, *filter(state.get, _FORWARD_HOOKS)):
+    for name in (*_TABLES, *filter(state.get, _FORWARD_HOOKS + _HOOK_OPTIONS)):
         state[name] = state[name].copy()
     return other
 
@@ -151,8 +175,11 @@ def storage_id(tensor: Tensor) -> int:
     """A number that views of one storage share."""
     if tensor.layout != torch.strided or tensor.device.type == "lazy":
         return id(tensor)
-    storage = tensor.untyped_storage() if TORCH_VERSION >= (2, 0) else tensor.storage()
-    return storage._cdata
+    return storage_of(tensor)._cdata
+
+
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if TORCH_VERSION >= (2, 0) else tensor.storage()
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -160,13 +187,24 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and type(tensor).__module__.startswith("torch._subclasses")
 
 
-def accumulation_hooks(leaf: Tensor) -> dict[int, Any]:
-    hooks = getattr(leaf, "_post_accumulate_grad_hooks", None)
-    return {} if hooks is None else hooks
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of those that run before its gradient is accumulated, and after, if it has any."""
+    tables = tensor._backward_hooks, getattr(tensor, "_post_accumulate_grad_hooks", None)
+    return [table for table in tables if table]
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or accumulation_hooks(tensor))
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward that is under way gets to ``node``."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def backward_id() -> int:
+    """A number that tells the backward that is under way from all others."""
+    return torch._C._current_graph_task_id()
 
 
 def graph_may_be_reused() -> bool:
@@ -268,6 +306,27 @@ def _pop_dispatch_modes(depth: int) -> None:
         torch.utils._python_dispatch._pop_mode()
 
 
+def push_function_modes(undo: Undo, modes: Sequence[TorchFunctionMode]) -> None:
+    undo.later(_set_function_modes, torch._C._len_torch_function_stack(), ())
+    for mode in modes:
+        overrides._push_mode(mode)
+
+
+def suspend_function_modes(undo: Undo, modes: Sequence[TorchFunctionMode]) -> None:
+    """Take ``modes`` off this thread's stack, unless the model has put one of its own on top."""
+    depth = torch._C._len_torch_function_stack()
+    if modes and depth and torch._C._get_function_stack_at(depth - 1) is modes[-1]:
+        undo.later(_set_function_modes, depth - len(modes), modes)
+        _set_function_modes(depth - len(modes), ())
+
+
+def _set_function_modes(depth: int, modes: Sequence[TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack() > depth:
+        overrides._pop_mode()
+    for mode in modes:
+        overrides._push_mode(mode)
+
+
 def keep_backward_in_thread(undo: Undo) -> None:
     """Make backward run in the thread that asks for it, not in autograd's own for each GPU."""
     if TORCH_VERSION >= (2, 3):
@@ -308,6 +367,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
+def is_exporting() -> bool:
+    """Whether ``torch.jit.trace`` or ``torch.export`` is recording a graph."""
+    compiler = getattr(torch, "compiler", None)
+    return torch.jit.is_tracing() or getattr(compiler, "is_exporting", bool)()
+
+
 def observer() -> str:
     """What watches this thread's operators, and would miss another thread's; empty if nothing."""
     if is_transformed():
@@ -316,11 +381,70 @@ def observer() -> str:
         return "torch.profiler"
     if torch._C._len_torch_dispatch_stack() or not all(map(_is_device_mode, _function_modes())):
         return "a dispatch or function mode"
+    return "a saved-tensor hook" if has_saved_tensors_hooks() else ""
+
+
+def has_saved_tensors_hooks() -> bool:
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
-            return ""
+            return False
     except RuntimeError:  # Hooks are active, and there is no other public way to tell.
-        return "a saved-tensor hook"
+        return True
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Hide this thread's operators from its dispatch modes."""
+    stack = torch.utils._python_dispatch
+    modes = [stack._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            stack._push_mode(mode)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide this thread's operators from all modes, and from the subclasses of their tensors."""
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+        yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in {"cpu", accelerator.kind()}:
+            if autocast_dtype(kind) is not None:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Run compiled functions as plain Python, so that they are not compiled for other sizes."""
+    is_possible = "torch._dynamo" in sys.modules and TORCH_VERSION >= (2, 6)
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
+
+
+def uncompiled(function: Any) -> Any:
+    """The module or function inside ``torch.compile``, if this is one; else itself."""
+    if isinstance(function, nn.Module):
+        return getattr(function, COMPILED_CHILD, function)
+    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable", function)
+
+
+def is_in_compiled_code() -> bool:
+    """Whether a compiled function has been entered since this package last called the user's."""
+    frame: Any = sys._getframe(1) if "torch._dynamo" in sys.modules else None
+    while frame and frame.f_globals.get("__name__", "").startswith("pipe_adapter."):
+        frame = frame.f_back
+    while frame and not (home := frame.f_globals.get("__name__", "")).startswith("pipe_adapter."):
+        # `compiler.disable`, which `checkpoint` uses, has a wrapper there too.
+        is_wrapper = frame.f_code.co_name == "compile_wrapper" or TORCH_VERSION < (2, 10)
+        if home == "torch._dynamo.eval_frame" and is_wrapper:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,9 @@ clean-up. So the way back is noted before the change is made, does no harm if it
 needlessly, and is taken again after an interrupt.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, TypeVar
 
@@ -41,7 +43,12 @@ class Undo(list[tuple[Any, ...]]):
     def unwind(self) -> None:
         while self:
             step = self[-1]
-            step[0](*step[1:])
+            try:
+                step[0](*step[1:])
+            except Exception:  # It would fail again, and the earlier changes would stay.
+                self.pop()
+                self.unwind()
+                raise
             self.pop()
 
 
@@ -73,6 +80,7 @@ class Lock:
     def __init__(self) -> None:
         self.owner: int | None = None
         self._lock = threading.RLock()  # Only this kind knows its holder the moment it is taken.
+        _LOCKS.add(self)
 
     def acquire(self) -> None:
         self._lock.acquire()
@@ -85,6 +93,18 @@ class Lock:
             self._lock.release()
         except RuntimeError:
             pass
+
+
+def _free_locks_of_lost_threads() -> None:
+    """A forked child has only the thread that forked, so no other will release its locks."""
+    for lock in _LOCKS:
+        if lock.owner != threading.get_ident():
+            lock.owner, lock._lock = None, threading.RLock()
+
+
+_LOCKS: weakref.WeakSet[Lock] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks_of_lost_threads)
 
 
 def _put(table: MutableMapping[str, Any], key: str, value: Any) -> None:

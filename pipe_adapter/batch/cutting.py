@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from pipe_adapter.batch import packed, tree
@@ -19,6 +20,15 @@ def count_rows(value: Any, batch_dim: int, dims: Dims) -> int | None:
         if dim is not None and tensor.dim():
             return tensor.size(dim if -tensor.dim() <= dim < tensor.dim() else 0)
     return len(value) if isinstance(value, list) else None
+
+
+def ragged_dim(parts: Sequence[Any], batch_dim: int) -> int | None:
+    """A dimension other than the batch's on which the parts' tensors differ in size."""
+    for column in zip(*(tree.tensors(part, objects=False) for part in parts), strict=False):
+        for dim, sizes in enumerate(zip(*(tensor.shape for tensor in column), strict=False)):
+            if dim != batch_dim % column[0].dim() and len(set(sizes)) > 1:
+                return dim
+    return None
 
 
 def chunk_sizes(rows: int, chunks: int) -> list[int]:
@@ -40,6 +50,15 @@ def cut(value: Any, sizes: list[int], dim: int | None) -> Sequence[Any]:
     parts = value.split(sizes[0] if is_even else sizes, dim)
     # A `.view(...)` that works on the batch must work on a micro-batch.
     return [part.contiguous() for part in parts] if dim and value.is_contiguous() else parts
+
+
+def take(value: Any, rows: Sequence[int], dim: int | None) -> Any:
+    """A copy of the chosen ``rows`` of a tensor, a list or a packed sequence."""
+    if isinstance(value, PackedSequence):
+        return packed.take(value, rows)
+    if dim is None:
+        return type(value)(value[row] for row in rows)
+    return value.index_select(dim, torch.tensor(rows, device=value.device))
 
 
 def sizes_like(given: list[list[int | None]], total: int) -> list[int]:

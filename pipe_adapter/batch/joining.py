@@ -1,22 +1,30 @@
 """Join the micro-batches' outputs."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
-from pipe_adapter._utils.errors import warn
-from pipe_adapter.batch import caches, packed, tree
+from pipe_adapter.batch import packed, tree
+from pipe_adapter.huggingface import caches
 
 # Where a tensor's batch is, by id(tensor), for those that depart from `batch_dim`. None is nowhere.
 Dims = dict[int, int | None]
 
-_NAMES_THE_ROWS = re.compile(r"_?(n|size|len(gth)?|.*batch.*|.*rows|n(um)?_(samples|graphs|items))")
+Path = tuple[Any, ...]
+"""The indices, keys and attributes that lead to a value in an output."""
+
+JoinRule = int | Literal["same", "mean", "sum", "items", "fields"]
+"""For a tensor: the dimension of its rows, or that every micro-batch has the same one, or for a
+scalar how the micro-batches' add up. For a list or a tuple: whether it has items for each row."""
+
+JoinRules = Mapping[Path, JoinRule]
+Concatenate = Callable[[list[Tensor], int], Tensor]
+ScalarJoin = Callable[[Sequence[Tensor], JoinRule | None], Tensor]
 
 
 @dataclass
@@ -28,16 +36,24 @@ class Joiner:
     """Whether the batch had a list with an item for each row, so that the output may too."""
     given_caches: Mapping[int, Any] = field(default_factory=dict)
     """The caller's caches, by the id of the first micro-batch's copy."""
-    scalars: Callable[[Sequence[Tensor]], Tensor] | None = None
-    lenient: bool = False
-    """Whether a tensor with no batch at all is joined with no warning."""
+    scalars: ScalarJoin | None = None
+    """Joins floats that have no dimensions. Without it they are stacked."""
+    rules: JoinRules = field(default_factory=dict)
+    """What the check found out. Where there is no rule, sizes are all there is to go by."""
+    on_join: Callable[[Path, Tensor, Sequence[Tensor], int | None], None] | None = None
+    """Is told of each joined tensor, with its parts and the dimension of their rows."""
+    concatenate: Concatenate = torch.cat
 
-    def join(self, outputs: Sequence[Any]) -> Any:
+    def join(self, outputs: Sequence[Any], path: Path = ()) -> Any:
+        rule = self.rules.get(path)
         first = outputs[0]
         if all(isinstance(output, Tensor) for output in outputs):
-            return self._tensors(outputs)
+            joined = self._tensors(outputs, rule)
+            if self.on_join is not None and joined is not first:
+                self.on_join(path, joined, outputs, rule if isinstance(rule, int) else None)
+            return joined
         if len(outputs) == 1:
-            return tree.map_tensors(lambda tensor: self._tensors([tensor]), first)
+            return tree.map_tensors(lambda tensor: self._tensors([tensor], None), first)
         if all(type(output) is type(first) for output in outputs):
             if isinstance(first, PackedSequence):
                 return packed.join(outputs)
@@ -45,8 +61,10 @@ class Joiner:
                 given = self.given_caches.get(id(first))
                 return caches.join(outputs, self.rows) if given is None else given
             if isinstance(first, Distribution):
-                return self._distributions(outputs)
-            if type(first) in (list, tuple) and self._have_an_item_a_row(outputs):
+                return self._distributions(outputs, path)
+            if type(first) in (list, tuple) and (
+                self._have_an_item_a_row(outputs) if rule is None else rule == "items"
+            ):
                 return type(first)(item for output in outputs for item in output)
         items = [tree.children(output) or {} for output in outputs]
         if not any(map(tree.tensors, outputs)) and not _opens(first, items[0]):
@@ -58,9 +76,9 @@ class Joiner:
                     f"{_form(output)}.\nReturn the same fields for every input, or use chunks=1."
                 )
         if isinstance(first, tuple | list | Mapping):
-            joined = {key: self.join([held[key] for held in items]) for key in items[0]}
-            return tree.rebuild(first, joined)
-        return tree.rebuild(first, self._attributes(type(first).__name__, items))
+            fields = {k: self.join([held[k] for held in items], (*path, k)) for k in items[0]}
+            return tree.rebuild(first, fields)
+        return tree.rebuild(first, self._attributes(items, path))
 
     def _have_an_item_a_row(self, outputs: Sequence[Sequence[Any]]) -> bool:
         """Whether these are the rows' own values, and not fields that are as many by chance."""
@@ -73,14 +91,8 @@ class Joiner:
         if isinstance(first, tuple):  # Nearly always fields.
             return self.has_lists and not sizes and not _all_equal(outputs)
         if not sizes:
-            if self.has_lists or not _all_equal(outputs):
-                return not any(map(caches.is_cache, first))
-            if rows:
-                warn(
-                    "Every micro-batch returned the same list, with as many items as it has rows, "
-                    "and the output holds it once. If it has an item for each row, return a tensor."
-                )
-            return False
+            differ = self.has_lists or not _all_equal(outputs)
+            return differ and not any(map(caches.is_cache, first))
         shapes = {tuple(t.shape for t in tree.tensors(output)) for output in outputs}
         if self.has_lists:
             return len(shapes) > 1 or any(size != rows for size in sizes)
@@ -94,23 +106,15 @@ class Joiner:
         dim = self.dims.get(id(tensor), self.batch_dim)
         return tensor.size(dim) if dim is not None and -tensor.dim() <= dim < tensor.dim() else None
 
-    def _attributes(self, kind: str, items: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+    def _attributes(self, items: Sequence[dict[Any, Any]], path: Path) -> dict[Any, Any]:
         """An object may note its own sizes beside its tensors."""
         first = items[0]
         shapes = {key: self._shape_source(key, items) for key in first}
-        joined = {k: self.join([held[k] for held in items]) for k in first if shapes[k] is None}
+        own = (key for key in first if shapes[key] is None)
+        joined = {key: self.join([held[key] for held in items], (*path, key)) for key in own}
         for key, value in first.items():
             if (source := shapes[key]) is not None:
                 joined[key] = type(value)(joined[source].shape[: len(value)])
-            elif (
-                type(value) is int
-                and all(value == rows for rows in self.rows)
-                and _NAMES_THE_ROWS.fullmatch(str(key))
-            ):
-                warn(
-                    f"The output's {kind}.{key} is a micro-batch's number of rows, and stays so. "
-                    "If it is the batch's size, work it out from a tensor, in a property."
-                )
         return {key: joined[key] for key in first}
 
     @staticmethod
@@ -127,7 +131,7 @@ class Joiner:
         sources = (k for k in items[0] if all(describes(held[key], held[k]) for held in items))
         return next(sources, None)
 
-    def _distributions(self, outputs: Sequence[Distribution]) -> Distribution:
+    def _distributions(self, outputs: Sequence[Distribution], path: Path) -> Distribution:
         first, dim = outputs[0], self.batch_dim
         shape = list(first.batch_shape)
         # Those that have matrices keep them as they were given, with the batch or without.
@@ -142,22 +146,22 @@ class Joiner:
         whole = object.__new__(type(first))
         for key in keys:
             values = [vars(output)[key] for output in outputs]
-            vars(whole)[key] = fixed[key] if key in fixed else self.join(values)
+            vars(whole)[key] = fixed[key] if key in fixed else self.join(values, (*path, key))
         return whole
 
-    def _tensors(self, parts: Sequence[Tensor]) -> Tensor:
+    def _tensors(self, parts: Sequence[Tensor], rule: JoinRule | None) -> Tensor:
         first = parts[0]
-        dim = self.dims.get(id(first), self.batch_dim)
-        if dim is None:
+        dim = rule if isinstance(rule, int) else self.dims.get(id(first), self.batch_dim)
+        if rule == "same" or dim is None:
             return first
-        if first.dim() == 0:
+        if first.dim() == 0 or rule in ("mean", "sum"):
             if self.scalars is not None and first.is_floating_point():
-                return self.scalars(parts)
+                return self.scalars(parts, rule)
             return torch.stack(list(parts))
         if len(parts) == 1 or (isinstance(first, nn.Parameter) and parts[-1] is first):
             return first
         try:
-            joined = torch.cat(list(parts), dim)
+            return self.concatenate(list(parts), dim)
         except (IndexError, RuntimeError) as error:
             shapes = [tuple(part.shape) for part in parts]
             if len(set(shapes)) == 1 and not isinstance(error, IndexError):
@@ -166,26 +170,6 @@ class Joiner:
                 f"Outputs of shapes {shapes} cannot be joined on dimension {dim}.\n"
                 "Make the last layer return its batch on batch_dim, with the other sizes equal."
             ) from error
-        size, rows = first.size(dim), self.rows
-        follows_rows = (
-            rows[0] and not size % rows[0] and (rows[0] == rows[-1] or parts[-1].size(dim) != size)
-        )
-        # Sizes that vary come from the data, as when a layer selects some rows.
-        if size and not follows_rows and all(part.size(dim) == size for part in parts):
-            self._warn_of_no_batch(first, dim)
-        return joined
-
-    def _warn_of_no_batch(self, part: Tensor, dim: int) -> None:
-        if self.lenient and (part.numel() == 1 or self.rows[0] not in part.shape):
-            return
-        where = (
-            "its batch seems to be on another" if self.rows[0] in part.shape else "it has no batch"
-        )
-        warn(
-            f"A micro-batch of {self.rows[0]} rows gave an output of shape {tuple(part.shape)}, "
-            f"which was joined on dimension {dim}, but {where}. Make the last layer return its "
-            f"batch on dimension {dim}, or leave that tensor out."
-        )
 
 
 def _opens(value: Any, items: dict[Any, Any]) -> bool:

@@ -19,6 +19,12 @@ def split(sequence: PackedSequence, rows: Sequence[int]) -> list[PackedSequence]
     ]
 
 
+def take(sequence: PackedSequence, rows: Sequence[int]) -> PackedSequence:
+    padded, lengths = pad_packed_sequence(sequence)
+    is_sorted = sequence.sorted_indices is None
+    return pack_padded_sequence(padded[:, list(rows)], lengths[list(rows)], False, is_sorted)
+
+
 def join(sequences: Sequence[PackedSequence]) -> PackedSequence:
     longest = max(len(sequence.batch_sizes) for sequence in sequences)
     parts = [pad_packed_sequence(sequence, total_length=longest) for sequence in sequences]

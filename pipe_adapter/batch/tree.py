@@ -5,6 +5,7 @@ torch's own pytree knows no dataclass that was not registered with it, so it is 
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 
-from pipe_adapter.batch.caches import is_cache
+from pipe_adapter.huggingface.caches import is_cache
 
 ATOMS = (Tensor, type(None), int, float, str, torch.Size, ModuleType)
 
@@ -49,15 +50,24 @@ def children(value: Any, objects: bool = True) -> dict[Any, Any] | None:
     return None
 
 
+def slots_of(value: Any) -> tuple[str, ...]:
+    cls: Any = type(value)
+    return _slots(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    )
+
+
 def attributes(value: Any) -> dict[str, Any]:
     """What an object keeps in its ``__dict__`` and its slots."""
-    slots = [
-        name
-        for cls in type(value).__mro__
-        for name, member in vars(cls).items()
-        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
-    ]
-    held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    held = {name: getattr(value, name) for name in slots_of(value) if hasattr(value, name)}
     return held | dict(getattr(value, "__dict__", {}))
 
 
@@ -157,14 +167,14 @@ def map_tensors(
     """Apply ``function`` once to each tensor; one that appears twice is still one afterwards."""
     if isinstance(value, Tensor):
         return function(value)
-    done: dict[int, Any] = {}
+    done: dict[int, tuple[Tensor, Any]] = {}  # With the tensor, so that its id is not reused.
 
     def once(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         if id(leaf) not in done:
-            done[id(leaf)] = function(leaf)
-        return done[id(leaf)]
+            done[id(leaf)] = leaf, function(leaf)
+        return done[id(leaf)][1]
 
     return map_leaves(once, value, objects=objects, fresh=fresh)
 
@@ -174,15 +184,17 @@ def tensors(value: Any, *, objects: bool = True) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     found: list[Tensor] = []
-    _collect((value,), objects, found, set())
+    _collect((value,), objects, found, {})
     return found
 
 
-def _collect(values: Iterable[Any], objects: bool, found: list[Tensor], seen: set[int]) -> None:
+def _collect(
+    values: Iterable[Any], objects: bool, found: list[Tensor], seen: dict[int, Any]
+) -> None:
     for value in values:
         if id(value) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value  # A pytree class may hand out temporaries, whose ids are reused.
         if isinstance(value, Tensor):
             found.append(value)
         elif type(value) in (tuple, list):  # As most are, and this runs for every task.

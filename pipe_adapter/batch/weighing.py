@@ -1,41 +1,70 @@
 """Weigh the micro-batches' losses so that they add up to the loss of the whole batch."""
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from pipe_adapter._utils import accelerator, torch_compat
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter.batch import cutting, torch_losses, tree
-from pipe_adapter.batch.audit import Audit
-from pipe_adapter.batch.loss import (
-    LossFn,
-    LossScale,
-    LossWeight,
-    check_options,
-    checked_loss,
-    own_loss,
+from pipe_adapter.batch.joining import JoinRule
+from pipe_adapter.batch.loss import Fetch, LossOptions, LossRule, check_options, nothing_to_train
+from pipe_adapter.batch.means import CountedMeans, ReductionReader
+from pipe_adapter.batch.microbatch import Split, with_dims
+
+Number = float | Tensor
+"""A tensor where reading it would make the host wait."""
+
+LossCheck = Callable[[Any, Any, int, int, int | None], LossRule]
+"""Finds the rule of a loss from a micro-batch's output, target, rows, batch_dim and ragged dim."""
+
+_UNKNOWN_REDUCTION = (
+    "The model's own loss is not seen to be a mean or a sum over the batch, so the micro-batches' "
+    "losses may not add up to the whole batch's.\nPass loss_reduction='sum' if they do, "
+    "loss_reduction='mean' or loss_weight to average them, or return the outputs and compute the "
+    "loss in loss_fn, which may be any function."
 )
-from pipe_adapter.batch.microbatch import Split
-from pipe_adapter.batch.recording import reading, sources
-from pipe_adapter.batch.recording.lineage import Node
-from pipe_adapter.batch.recording.reading import Reading
-from pipe_adapter.batch.recording.record import Record
-from pipe_adapter.batch.recording.recorder import LossRecorder
-from pipe_adapter.batch.shares import Number, Shares, Totals, at_least_one
-from pipe_adapter.batch.shares import ReplicaGroup as ReplicaGroup
+
+
+@dataclass
+class ReplicaGroup:
+    """The last ranks of a data-parallel pipe's replicas."""
+
+    size: int
+    device: torch.device
+    all_reduce: Callable[[Tensor], Any]
+    """Sums a tensor over them, in place."""
+
+    def average(self, count: Number) -> Tensor:
+        return self._exchange(count, 1)[0] / self.size
+
+    def leave(self) -> None:
+        """Answer the others until they are done too. Their losses may take more counts."""
+        while self._exchange(0, 0)[1]:
+            pass
+
+    def _exchange(self, *values: Number) -> Tensor:
+        message = torch.zeros(len(values), dtype=torch.float64, device=self.device)
+        for slot, value in zip(message, values, strict=True):
+            slot.add_(value)
+        self.all_reduce(message)
+        return message
 
 
 class BatchLoss:
     """The loss of one call. Each piece of ``batch`` is ``(inputs, keywords, target)``.
 
     Args:
-        fetch: Puts a tensor of any micro-batch on the loss's device.
+        rule: How the losses add up, if the check has found that out and ``options`` do not say.
+            A function is asked at the first loss. None reads the model's own loss as it is made.
+        is_strict: Whether an own loss that cannot be read is an error, and not a mean over rows.
         replicas: With these, the replicas' gradients average to that of all their batches.
     """
 
@@ -43,257 +72,225 @@ class BatchLoss:
         self,
         batch: Split,
         checks: DeviceChecks,
-        loss_fn: LossFn | None = None,
-        loss_weight: LossWeight | None = None,
-        loss_reduction: str | None = None,
-        loss_scale: LossScale = 1.0,
+        options: LossOptions = LossOptions(),  # noqa: B008  (It is a tuple.)
+        rule: LossRule | LossCheck | None = None,
         *,
-        fetch: Callable[[Tensor], Tensor] | None = None,
+        is_strict: bool = True,
         replicas: ReplicaGroup | None = None,
     ) -> None:
-        _, keywords, target = batch.pieces[0]
-        self._declared = torch_losses.declared(loss_fn)
-        reduction = loss_reduction
-        if reduction is None and loss_weight is not None:
-            reduction = "sum" if self._declared.reduction == "sum" else None
-        check_options(loss_fn, loss_weight, reduction, loss_scale, has_target=target is not None)
-        self._batch = batch
-        self._checks = checks
-        self._loss_fn = loss_fn
-        self._reduction = loss_reduction
-        self._scale = loss_scale
-        self.fetch = fetch
-        self._targets = [kw.get("labels") if loss_fn is None else t for _, kw, t in batch.pieces]
-        self._rows = _rows(batch, self._targets)
-        self._shares = shares = Shares(self._rows, replicas)
-        if loss_weight is not None:
-            shares.give(list(map(loss_weight, self._targets)), checks)
-        # transformers' losses divide their sums by this.
-        self._constants = [n for n in [keywords.get("num_items_in_batch")] if isinstance(n, int)]
-        self._is_watched = self._needs_watching()
-        self._recorders: dict[int, LossRecorder] = {}
-        self._audit = self._new_audit()
-        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
-        self._without_gradient: set[int] = set()
+        check_options(options, has_target=batch.pieces[0][2] is not None)
+        self.options = options
+        self._fetch: Fetch = _to_device
+        self.size = len(batch.pieces)
+        self.is_builtin = torch_losses.is_builtin(options.loss_fn)
+        self._batch, self._replicas, self._is_strict = batch, replicas, is_strict
+        own = options.loss_fn is None
+        targets = [kwargs.get("labels") if own else target for _, kwargs, target in batch.pieces]
+        self._targets = batch.pieces if targets[0] is None else targets
+        self._ragged_dim = None
+        if batch.pre_chunked:
+            self._ragged_dim = cutting.ragged_dim(self._targets, batch.batch_dim)
+        self.is_ragged = self._ragged_dim is not None
+        self.label_shapes: dict[Hashable, torch.Size] = {}
+        self.on_replace: Callable[[Tensor], None] = lambda mean: None
+        self._weights: Sequence[float] | Tensor = _rows(batch, targets)
+        if options.loss_weight is not None:
+            self._weights = _read_weights(list(map(options.loss_weight, targets)), checks)
+            rule = LossRule("mean")
+        elif options.loss_reduction is not None:
+            rule = (
+                LossRule("sum")
+                if options.loss_reduction == "sum"
+                else LossRule("mean", own, not own)
+            )
+        elif self.size == 1 and replicas is None:
+            rule = LossRule("sum")
+        self._follow(rule)
+        self._lock = threading.RLock()
+        self._totals: dict[Hashable, tuple[Number, Number]] = {}
+        """Each count's total over the batch, and over the average replica's."""
+        self._modes: dict[int, CountedMeans] = {}
+        self._parts: dict[int, tuple[Tensor, Number]] = {}
+        self._without_gradient = 0
 
-    @property
-    def is_builtin(self) -> bool:
-        """Whether it runs only torch's own code, and so uses nothing but output and target."""
-        return self._declared.is_builtin
+    @contextmanager
+    def fetching(self, fetch: Fetch) -> Iterator[None]:
+        """Get the batch's tensors from a run while it lasts, and leave no cycle after it."""
+        self._fetch = fetch
+        try:
+            yield
+        finally:
+            self._fetch = _to_device
+            self._modes.clear()
 
-    def watching(self, index: int, inputs: Any) -> AbstractContextManager[Any]:
-        """The context for the forward that gets ``inputs``, ``(args, kwargs)``, and makes the loss.
+    def watching(self, index: int, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
+        """The context for a forward that gets these arguments, and may make a loss itself.
 
         It may be left and entered again.
         """
-        if self._loss_fn is not None or not self._is_watched:
+        rule = self._rule
+        if rule is not None and not (isinstance(rule, LossRule) and rule.counts_in_model):
             return nullcontext()
-        record = self._new_record(index)
-        args, kwargs = inputs
-        for slot, value in [(sources.INPUTS, args), *kwargs.items()]:
-            sources.follow(record, self._batch, index, slot, value)
-        recorder = self._recorders[index] = LossRecorder(record)
-        return recorder
+        return self._mode(index, [(0, args), *kwargs.items()])
 
-    def root(self, index: int, output: Any, target: Any) -> tuple[Tensor, Tensor] | None:
-        """The scalar to run backward from, and its gradient; None if it adds nothing."""
-        shares = self._shares
-        if not shares.is_nothing(index):
-            loss, record = self._compute(index, output, target)
-            found = self._read(index, record, loss, output, self._audit)
-        if shares.is_nothing(index):  # Reading the first loss may have shown that.
+    def forget(self, index: int) -> None:
+        """Drop a micro-batch's mode, which refers back to this object."""
+        self._modes.pop(index, None)
+
+    def counts_so_far(self) -> int:
+        """How many means have got the batch's count, in the micro-batches that are under way."""
+        return sum(mode.replaced for mode in self._modes.values())
+
+    def compute(self, index: int, output: Any, target: Any) -> Tensor:
+        """A micro-batch's loss, before it is weighed."""
+        if callable(self._rule):
+            self._check(index, output, target)
+        if not (isinstance(self._rule, LossRule) and self._rule.counts_in_loss):
+            return self.options.loss_of(output, target)
+        # Compiled code would hide its labels from the mode.
+        options = self.options._replace(loss_fn=torch_compat.uncompiled(self.options.loss_fn))
+        with self._mode(index, [(2, target)]):
+            return options.loss_of(output, target)
+
+    def _check(self, index: int, output: Any, target: Any) -> None:
+        batch = self._batch
+        if not batch.has_lists:
+            dims = batch.dims_in(batch.pieces[index][2], batch.batch_dim)
+            target = with_dims(target, dims if set(dims) - {batch.batch_dim} else ())
+        with self._lock:
+            if callable(self._rule):
+                rows = int(self._weights[index])
+                self._follow(self._rule(output, target, rows, batch.batch_dim, self._ragged_dim))
+
+    def _follow(self, rule: LossRule | LossCheck | None) -> None:
+        self._rule = rule
+        if isinstance(rule, LossRule) and rule.by_elements and self.is_ragged:
+            self._weights = [tree.tensors(target)[0].numel() for target in self._targets]
+
+    def roots(self, index: int, output: Any, target: Any) -> list[tuple[Tensor, Tensor | None]]:
+        """Where a micro-batch's backward starts, with the gradients; empty if it adds nothing."""
+        if not isinstance(self._weights, Tensor) and not self._weights[index]:
             return self._root_of_nothing(output)
-        root, factor = self._weighed(index, loss, found, shares.totals)
-        value = root.detach()
-        if shares.are_on_device:
-            value = _silence_if(_near(value, shares.weights[index] == 0), value, output)
-        self._parts[index] = value, factor
-        if shares.replicas is not None:
-            totals = shares.totals_of_a_replica(shares.replicas.size)
-            root, factor = self._weighed(index, loss, found, totals, shares.replicas.size)
-        if root.requires_grad:
-            return root, self._scaled(factor).to(root.dtype)
-        self._without_gradient.add(index)
-        if len(self._without_gradient) == len(self._rows):
-            raise RuntimeError(
-                "The loss does not require grad, so there is nothing to train.\nLeave some "
-                "parameter unfrozen, and do not detach the output or the loss."
-            )
-        return None
+        loss = self.compute(index, output, target)
+        share, gradient_share = self._shares(index, self._reduction(index, loss), loss.device)
+        self.forget(index)
+        loss = loss.reshape(()) if loss.dim() else loss
+        value = loss.detach()
+        if isinstance(self._weights, Tensor):
+            value = _silence_if(self._weights[index].to(value.device) == 0, value, output)
+        self._parts[index] = value, share
+        if loss.requires_grad:
+            gradient = self.options.scaled(_as_tensor(gradient_share, loss), self._fetch)
+            return [(loss, gradient.to(loss.dtype))]
+        self._without_gradient += 1
+        if self._without_gradient == self.size:
+            raise nothing_to_train()
+        return []
 
     def total(self, device: torch.device) -> Tensor:
-        """The loss of the whole batch, detached. It warns if that may not be the plain model's."""
-        self._audit.report(self._shares.counts)
+        """The loss of the whole batch, detached, after every micro-batch's :meth:`roots`."""
         if not self._parts:
             return torch.zeros((), device=device)
         return _weighted_sum([part for _, part in sorted(self._parts.items())]).to(device)
 
-    def combine(self, scalars: Sequence[Tensor]) -> Tensor:
-        """The whole batch's value of a scalar that each watched forward made, with its graph."""
+    def combine(self, scalars: Sequence[Tensor], rule: JoinRule | None = None) -> Tensor:
+        """The whole batch's value of a scalar that each micro-batch made, with its graph."""
         if len(scalars) == 1:
             return scalars[0]
-        audit, parts = self._new_audit(), []
-        self._shares = Shares(self._rows, None)
+        parts = []
         for index, scalar in enumerate(scalars):
-            if self._rows[index]:
-                recorder = self._recorders.get(index)
-                found = self._read(
-                    index, recorder.read() if recorder else None, scalar, None, audit
-                )
-                parts.append(self._weighed(index, scalar, found, self._shares.totals))
-        audit.report(self._shares.counts)
+            if self._weights[index]:
+                reduction = rule or self._reduction(index, scalar)
+                parts.append((scalar, self._shares(index, reduction, scalar.device)[0]))
         return _weighted_sum(parts)
 
-    def abandon(self) -> None:
-        """After a failure: tell the other replicas, if they still wait to hear from this one."""
-        with self._shares.lock:
-            self._shares.tell_replicas()
+    def leave_replicas(self) -> None:
+        """Call this after the step, also after a failure."""
+        if self._replicas is not None:
+            self._replicas.leave()
 
-    # Computing and reading a micro-batch's loss.
-
-    def _needs_watching(self) -> bool:
-        loss, shares, targets = self._declared, self._shares, self._targets
-        is_alone = shares.replicas is None
-        if self._reduction == "sum" or (is_alone and len(targets) == 1):
-            return False
-        if shares.are_given:
-            return shares.are_on_device  # Then one of weight 0 is computed, and must not be NaN.
-        # Torch's own losses can mostly do without, which saves time.
-        if not loss.is_builtin or loss.reduction == "batchmean":
-            return True
-        if loss.reduction == "sum" or (loss.weight is None and not loss.over_classes):
-            return False
-        is_plain = loss.weight is None and is_alone and _are_labels(targets)
-        if is_plain and all(target.device.type == "cpu" for target in targets):
-            counts = [int(torch_losses.count_labels(t, loss.ignore_index, None)) for t in targets]
-            if all(counts):
-                shares.give(counts, self._checks)
-        return not shares.are_given
-
-    def _compute(self, index: int, output: Any, target: Any) -> tuple[Tensor, Record | None]:
-        if self._loss_fn is None:
-            recorder = self._recorders.pop(index, None)
-            return own_loss(output), recorder.read() if recorder else None
-        if not self._is_watched:
-            return checked_loss(self._loss_fn(output, target)), None
-        record = self._new_record(index)
-        if isinstance(output, PackedSequence) and isinstance(target, PackedSequence):
-            record.select(output.data, target.data)
-        elif not isinstance(output, Tensor):  # Layers may hand on labels that came as inputs.
-            sources.follow(record, self._batch, index, sources.INPUTS, output)
-        sources.follow(record, self._batch, index, sources.TARGET, target)
-        recorder = LossRecorder(record)
-        is_opaque = not torch_compat.SKIPS_FRAMES and self._declared.is_compiled
-        with nullcontext() if is_opaque else recorder:
-            loss = self._loss_fn(output, target)
-        return checked_loss(loss), recorder.read()
-
-    def _read(
-        self, index: int, record: Record | None, loss: Tensor, output: Any, audit: Audit
-    ) -> Reading:
-        """Read the loss, and count what it divides by over the whole batch."""
-        shares, found = self._shares, Reading()
-        fetch = functools.partial(self._fetched, loss.device)
-        if record is not None and not shares.are_given:
-            made_from = None if self._loss_fn is None else output
-            found = reading.read(record, loss, made_from, self._constants)
-        with shares.lock:
-            if None not in shares.totals:
-                if record is not None and not shares.are_given:
-                    self._count_declared_labels(found, record)
-                shares.add_up_weights(fetch)
-            for key, mean in found.means.items():
-                if key not in shares.counts:
-                    shares.add_counts(key, sources.counts(self._batch, mean.count, fetch))
-            audit.missed_by_replicas |= not shares.tell_replicas()
-            if record is not None and not shares.are_given and not self._adds_up(found):
-                audit.add(index, found, record)
-        return found
-
-    def _count_declared_labels(self, found: Reading, record: Record) -> None:
-        """A cross entropy whose mean could not be seen is taken to be over its target's labels."""
-        settings = self._declared
-        if (
-            settings.over_classes
-            and settings.reduction == "mean"
-            and not (found.means or found.by_rows or found.sums or found.divides_by_rows)
-            and not record.has_shifted_labels
-            and _are_labels(self._targets)
-        ):
-            weight, ignored = settings.weight, settings.ignore_index
-            targets = self._targets
-            if weight is not None:
-                targets = [self._fetched(weight.device, target) for target in targets]
-            counts = [torch_losses.count_labels(target, ignored, weight) for target in targets]
-            self._shares.give(counts, self._checks)
-
-    # Weighing it.
-
-    def _weighed(
-        self, index: int, loss: Tensor, found: Reading, totals: Totals, full: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        """A scalar and a factor, whose product is this micro-batch's part of the batch's loss.
-
-        A sum counts ``full`` times.
-        """
-        precise = torch.promote_types(loss.dtype, torch.float32)
-        share: Number = full
-        own: dict[Node, Number] = {}
-        if not self._adds_up(found):
-            share = _near(loss, self._shares.weights[index] / at_least_one(totals[None]))
-            own = dict.fromkeys(found.sums if self._reduction is None else (), full)
-            for key, mean in found.means.items():
-                if key in totals:
-                    own[mean.node] = mean.share_of(totals[key], precise).to(loss.device)
-        loss, share = found.reweighed(loss, share, own)
-        if not isinstance(share, Tensor):
-            share = torch.full((), share, dtype=precise, device=loss.device)
-        return loss.reshape(()) if loss.dim() else loss, share.to(precise)
-
-    def _adds_up(self, found: Reading) -> bool:
-        if self._reduction is not None:
-            return self._reduction == "sum"
-        return self._declared.reduction == "sum" and not (found.means or found.divides_by_rows)
-
-    def _scaled(self, factor: Tensor) -> Tensor:
-        scale = self._scale
-        if isinstance(scale, Tensor):
-            return factor * self._fetched(factor.device, scale.detach()).reshape(())
-        if hasattr(scale, "scale"):
-            return scale.scale(factor).reshape(())
-        return factor if scale == 1 else factor * scale
-
-    def _root_of_nothing(self, output: Any) -> tuple[Tensor, Tensor] | None:
-        """Its loss may be NaN. Yet a weight that only it reaches has a gradient: 0, not None."""
-        with self._shares.lock:
-            if self._shares.are_given:  # All may be nothing, and the other replicas wait.
-                self._shares.add_up_weights(lambda weights: weights)
-                self._shares.tell_replicas()
-        reached = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]
-        if len(reached) != 1 or self._loss_fn is None:  # The loss may leave some of them out.
-            return None
-        root = reached[0].sum().real
-        return root, torch.zeros_like(root)
-
-    def _new_record(self, index: int) -> Record:
-        return Record(max(self._rows[index], 1), self._batch.batch_dim)
-
-    def _new_audit(self) -> Audit:
-        return Audit(
-            self._checks,
-            self._rows,
-            self._targets,
-            is_own_loss=self._loss_fn is None,
-            is_told=self._reduction is not None,
-            is_ragged=self._batch.pre_chunked,
+    def divide(
+        self, key: Hashable, index: int, summed: Tensor, total: Callable[[], Tensor]
+    ) -> Tensor:
+        """For :class:`CountedMeans`: what comes to ``summed / total()`` once it is weighed."""
+        precise = summed.to(torch.promote_types(summed.dtype, torch.float32))
+        shares = self._shares(index, "mean", summed.device)
+        divisors = self._total(key, total)
+        # The mean of a batch with no labels is NaN, as in the plain model.
+        value, for_gradient = (
+            _as_tensor(n, precise) * s for n, s in zip(divisors, shares, strict=True)
         )
+        if self._replicas is None:
+            return precise / value
+        trained = precise / for_gradient
+        return trained + (precise / value - trained).detach()
 
-    def _fetched(self, device: torch.device, tensor: Tensor) -> Tensor:
-        if self.fetch is not None:
-            return self.fetch(tensor).to(device)
-        if tensor.device.type == "cpu" and accelerator.has_streams(device):
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+    def _mode(self, index: int, arrived: list[tuple[Any, Any]]) -> AbstractContextManager[Any]:
+        """``arrived`` has parts of the micro-batch, each with its keyword or place in a piece."""
+        if index not in self._modes:
+            self._modes[index] = (CountedMeans if self._rule else ReductionReader)(self, index)
+        mode = self._modes[index]
+        for slot, value in arrived:
+            own, found = self._tensors(index, slot), tree.tensors(value, objects=False)
+            for position, tensor in enumerate(found if len(found) == len(own) else ()):
+                # An item of a list is one row's, and has no counterpart in other micro-batches.
+                is_item = (
+                    self._batch.has_lists and self._batch.dims.get(id(own[position]), 0) is None
+                )
+                if not (tensor.requires_grad or is_item):
+                    mode.follow(tensor, partial(self._source, slot, position))
+        return mode
+
+    def _tensors(self, index: int, slot: Any) -> list[Tensor]:
+        piece = self._batch.pieces[index]
+        part = piece[1].get(slot) if isinstance(slot, str) else piece[slot]
+        return tree.tensors(part, objects=False)
+
+    def _source(self, slot: Any, position: int, index: int, device: torch.device) -> Tensor:
+        return self._fetch(self._tensors(index, slot)[position], device)
+
+    def _reduction(self, index: int, loss: Tensor) -> JoinRule:
+        if isinstance(self._rule, LossRule):
+            return self._rule.reduction
+        mode = self._modes.get(index)
+        found = mode.reduction_of(loss) if isinstance(mode, ReductionReader) else None
+        # transformers' losses divide their sums by this, which is the same in every micro-batch.
+        has_divisor = self._batch.pieces[0][1].get("num_items_in_batch") is not None
+        if found == "sum" or (found == "scaled sum" and has_divisor):
+            return "sum"
+        if found != "mean" and self._is_strict:
+            raise RuntimeError(_UNKNOWN_REDUCTION)
+        return "mean"
+
+    def _shares(self, index: int, reduction: JoinRule, device: torch.device) -> list[Number]:
+        """What a micro-batch's loss counts for in this batch's loss, and in the gradients."""
+        if reduction == "sum":
+            return [1.0, 1.0 if self._replicas is None else float(self._replicas.size)]
+        totals = self._total(None, partial(self._add_up_weights, device))
+        return [self._weights[index] / (total + (total == 0)) for total in totals]
+
+    def _add_up_weights(self, device: torch.device) -> Number:
+        if not isinstance(self._weights, Tensor):
+            return math.fsum(self._weights)
+        self._weights = self._fetch(self._weights, device)
+        return self._weights.sum()
+
+    def _total(self, key: Hashable, add_up: Callable[[], Number]) -> tuple[Number, Number]:
+        with self._lock:
+            if key not in self._totals:
+                with torch_compat.unobserved():
+                    total = add_up()
+                average = total if self._replicas is None else self._replicas.average(total)
+                self._totals[key] = total, average
+            return self._totals[key]
+
+    def _root_of_nothing(self, output: Any) -> list[tuple[Tensor, Tensor | None]]:
+        """Its loss may be NaN. Yet a weight that only it reaches has a gradient: 0, not None."""
+        reached = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]
+        if len(reached) != 1 or self.options.loss_fn is None:  # The loss may leave some out.
+            return []
+        root = reached[0].sum().real
+        return [(root, torch.zeros_like(root))]
 
 
 def _rows(batch: Split, targets: Sequence[Any]) -> list[int]:
@@ -304,8 +301,25 @@ def _rows(batch: Split, targets: Sequence[Any]) -> list[int]:
     return rows if any(rows) else [1] * len(rows)
 
 
-def _are_labels(targets: Sequence[Any]) -> bool:
-    return all(isinstance(t, Tensor) and not t.is_floating_point() for t in targets)
+def _read_weights(weights: Sequence[Any], checks: DeviceChecks) -> Sequence[float] | Tensor:
+    """Check what ``loss_weight`` returned. Weights that are on a GPU stay there."""
+    if all(isinstance(w, Tensor) and accelerator.has_streams(w.device) for w in weights):
+        stacked = torch.stack([weight.detach().reshape(()) for weight in weights])
+        stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+        if not checks.is_prompt("loss_weight", stacked.device):
+            is_valid = (stacked.isfinite() & (stacked >= 0)).all()
+            checks.expect_later(is_valid, _refuse_weight)
+            return stacked.masked_fill(~is_valid, math.nan)  # So that this step's loss shows it.
+        weights = stacked.tolist()
+    values = [float(weight) for weight in weights]
+    for value in values:
+        if not math.isfinite(value) or value < 0:
+            _refuse_weight(value)
+    return values
+
+
+def _refuse_weight(value: Any = "what it returned in the step whose loss was NaN") -> None:
+    raise ValueError(f"loss_weight must return a finite number of 0 or more, not {value}.")
 
 
 def _silence_if(empty: Tensor, loss: Tensor, output: Any) -> Tensor:
@@ -316,12 +330,22 @@ def _silence_if(empty: Tensor, loss: Tensor, output: Any) -> Tensor:
     return loss.masked_fill(empty, 0)
 
 
-def _weighted_sum(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+def _as_tensor(number: Number, loss: Tensor) -> Tensor:
+    """``number`` beside ``loss``, in at least single precision."""
+    precise = torch.promote_types(loss.dtype, torch.float32)
+    if isinstance(number, Tensor):
+        return number.to(loss.device, precise)
+    return torch.full((), number, dtype=precise, device=loss.device)
+
+
+def _weighted_sum(parts: Sequence[tuple[Tensor, Number]]) -> Tensor:
     last = parts[-1][0]  # A model that drops layers at random may end on any device.
-    losses, factors = (torch.stack([_near(last, t) for t in c]) for c in zip(*parts, strict=True))
-    return (losses * factors).sum().to(losses.dtype)
+    losses = torch.stack([loss.to(last.device) for loss, _ in parts])
+    shares = torch.stack([_as_tensor(share, last) for _, share in parts])
+    return (losses.movedim(0, -1) * shares).sum(-1).to(losses.dtype)
 
 
-def _near(tensor: Tensor, value: Any) -> Any:
-    is_elsewhere = isinstance(value, Tensor) and value.device != tensor.device
-    return value.to(tensor.device) if is_elsewhere else value
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device.type == "cpu" and accelerator.has_streams(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -16,10 +16,10 @@ from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.bench.case import Job, Trial, Unavailable
 from pipe_adapter.bench.jobs import data_of, model_of, pipe_options
 from pipe_adapter.bench.workloads import WORKLOADS
-from pipe_adapter.split.balance import cut
-from pipe_adapter.split.devices import physical
-from pipe_adapter.split.layers import named_layers
-from pipe_adapter.stage.skip import skippables_in
+from pipe_adapter.model.balance import cut
+from pipe_adapter.model.devices import physical
+from pipe_adapter.model.layers import named_layers
+from pipe_adapter.runtime.skip import skippables_in
 
 
 def distributed_pipe(trial: Trial, schedule: str | None = None) -> Job:

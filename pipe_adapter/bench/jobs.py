@@ -66,18 +66,19 @@ def pipe_options(case: Case) -> dict[str, Any]:
     return {key: getattr(case, key) for key in ("chunks", "checkpoint", "schedule", "rng")}
 
 
-def _our_pipe(case: Case, model: nn.Module, serial: bool) -> tuple[Any, list[str]]:
-    balance, places = case.stages()
+def our_pipe(case: Case, model: nn.Module, serial: bool) -> tuple[Any, list[str]]:
+    """``model`` with a pipeline, and its stages' devices."""
+    workload, (balance, places) = WORKLOADS[case.model], case.stages()
     devices = [case.devices[0 if serial else place] for place in places]
-    split: Any = (
-        pipe_adapter.Pipe if WORKLOADS[case.model].sequential else pipe_adapter.apply_pipeline
-    )
-    return split(model, balance, devices=devices, **pipe_options(case)), devices
+    split: Any = pipe_adapter.Pipe if workload.sequential else pipe_adapter.apply_pipeline
+    # By default batch norm would run on the whole batch, while every other pipeline splits it.
+    exact = not workload.batch_norm
+    return split(model, balance, devices=devices, exact=exact, **pipe_options(case)), devices
 
 
 def our_loop(trial: Trial, serial: bool = False) -> Job:
     model = model_of(trial.case)
-    return loop(trial.case, model, *_our_pipe(trial.case, model, serial))
+    return loop(trial.case, model, *our_pipe(trial.case, model, serial))
 
 
 def our_train_step(trial: Trial, serial: bool = False) -> Job:
@@ -85,7 +86,7 @@ def our_train_step(trial: Trial, serial: bool = False) -> Job:
     if not case.backward:
         raise Unavailable("it has no forward-only form")
     model = model_of(case)
-    pipe, devices = _our_pipe(case, model, serial)
+    pipe, devices = our_pipe(case, model, serial)
     x, target = data_of(case, devices)
     keywords = WORKLOADS[case.model].step_keywords(target)
     return Job(partial(pipe_adapter.train_step, pipe, x, **keywords), model)

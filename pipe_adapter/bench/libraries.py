@@ -16,8 +16,8 @@ from pipe_adapter.bench.case import Job, Trial, Unavailable
 from pipe_adapter.bench.jobs import loop, model_of
 from pipe_adapter.blocks.assignment import assign_stages
 from pipe_adapter.blocks.finding import find_blocks, parents
-from pipe_adapter.split.balance import cut
-from pipe_adapter.split.devices import physical
+from pipe_adapter.model.balance import cut
+from pipe_adapter.model.devices import physical
 
 
 def _imported(name: str) -> Any:

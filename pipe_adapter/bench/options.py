@@ -10,9 +10,9 @@ from typing import Any
 from pipe_adapter.bench.case import MASK
 from pipe_adapter.bench.documents import BadInput, unknown
 from pipe_adapter.bench.workloads import WORKLOADS
+from pipe_adapter.model.balance import as_list, whole_number
+from pipe_adapter.model.options import CHECKPOINT_MODES
 from pipe_adapter.schedules import SCHEDULES
-from pipe_adapter.split.balance import as_list, whole_number
-from pipe_adapter.split.options import CHECKPOINT_MODES
 
 MODELS = (*WORKLOADS, MASK)
 MOST_LAYERS = 10_000

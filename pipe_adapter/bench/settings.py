@@ -16,8 +16,8 @@ from pipe_adapter.bench.options import OPTIONS, read_options, read_sizes, text
 from pipe_adapter.bench.rivals import default_rivals, rivals_for
 from pipe_adapter.bench.workloads import WORKLOADS
 from pipe_adapter.blocks.finding import find_blocks
-from pipe_adapter.split.balance import even_balance
-from pipe_adapter.split.devices import parse_devices
+from pipe_adapter.model.balance import even_balance
+from pipe_adapter.model.devices import parse_devices
 
 VERSION = 1
 Settings = Mapping[str, Any]

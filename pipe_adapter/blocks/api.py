@@ -6,23 +6,22 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from pipe_adapter import schedules
+from pipe_adapter import huggingface, schedules
 from pipe_adapter._utils import torch_compat
-from pipe_adapter._utils.errors import warn
-from pipe_adapter.batch.loss import LossFn, LossWeight
-from pipe_adapter.blocks import huggingface
+from pipe_adapter.batch.loss import LossFn, LossOptions, LossWeight
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.attachment import Attachment
 from pipe_adapter.blocks.finding import Blocks, parse_blocks
-from pipe_adapter.blocks.huggingface.empty import complete_empty_model
 from pipe_adapter.blocks.layout import choose_layout
 from pipe_adapter.blocks.pipeline import ATTRIBUTE, BlockPipeline, pipeline_of
-from pipe_adapter.blocks.survey import Block
-from pipe_adapter.engine.trace import Trace
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance, cut
-from pipe_adapter.split.devices import Devices
-from pipe_adapter.split.layers import Pipeline
+from pipe_adapter.blocks.plan import Block
+from pipe_adapter.exact.explanation import Explanation
+from pipe_adapter.huggingface.empty import complete_empty_model
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import Balance, cut
+from pipe_adapter.model.devices import Devices
+from pipe_adapter.model.layers import Pipeline
+from pipe_adapter.runtime.trace import Trace
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,27 +37,33 @@ def apply_pipeline(
     placement: Placement | None = None,
     schedule: str = "1f1b",
     rng: str = "stage",
+    exact: bool = True,
 ) -> M:
     """Make ``model`` run as a pipeline over several devices, in place, and return it.
 
     It keeps its class, keys, signature and outputs::
 
         model = AutoModelForCausalLM.from_pretrained(name, device_map="auto")
-        apply_pipeline(model, chunks=8)
+        apply_pipeline(model)
         model(**batch).loss.backward()
 
     Args:
         model: Any module whose forward runs a series of blocks, with the batch on dimension 0.
         balance: The number of blocks in each stage. None keeps a placement that the model has
-            on several devices, and otherwise shares its parameters evenly over ``devices``.
+            on several devices, and otherwise gives each of ``devices`` about the same time. With
+            ``schedule="interleaved"``, None deals the blocks out to the devices in rounds.
         devices: Each stage's device. None takes the GPUs in order, or the CPU if there is none.
-        chunks: The number of micro-batches that a batch is split into. None is twice the stages.
+        chunks: The number of micro-batches that a batch is split into, and the most for
+            ``generate``. None chooses it for each shape and kind of work; on the CPU it is twice
+            the stages.
         checkpoint: Which blocks to recompute in backward: all, on ``"always"`` every micro-batch,
             on all ``"except_last"``, or ``"never"``; or a list of blocks' names.
         blocks: The blocks' names in the order in which they run, if not ``find_blocks(model)``.
         placement: A stage for modules outside the blocks, by name, such as ``{"norm": -1}``.
         schedule: The order of ``train_step``: ``"1f1b"``, ``"gpipe"`` or ``"interleaved"``.
         rng: ``"layer"`` makes random numbers the same whatever the balance and the schedule.
+        exact: Check what may be split, and run the rest on the whole batch. With False there is
+            no check, and the model sees one micro-batch at a time.
     """
     _check_is_plain(model)
     names = parse_blocks(model, blocks)
@@ -66,7 +71,7 @@ def apply_pipeline(
     inside = set(base.modules()) - {base}
     if outside := [name for name in names if model.get_submodule(name) not in inside]:
         raise ValueError(f"The block {outside[0]!r} is no part of the {type(base).__name__}.")
-    layout = choose_layout(model, names, balance, devices, placement)
+    layout = choose_layout(model, names, balance, devices, placement, schedule)
     stages = len(layout.devices)
     if schedule in schedules.SPLIT_BACKWARD:
         raise ValueError(
@@ -89,9 +94,9 @@ def apply_pipeline(
         options.parse_checkpoint(checkpoint, names),
         schedule,
         options.parse_rng(rng),
+        options.parse_flag(exact, "exact"),
+        chooses_chunks=chunks is None,
     )
-    if pipeline.chunks > 1:
-        _warn_if_time_comes_first(base)
     complete_empty_model(model)
     pipeline.attachment = Attachment(pipeline, model)
     return model
@@ -104,16 +109,6 @@ def _check_is_plain(model: Any) -> None:
         if ATTRIBUTE in vars(module) or isinstance(module, Pipeline):
             fix = "Call remove_pipeline on it first" if ATTRIBUTE in vars(module) else "Use that"
             raise ValueError(f"{name or 'The model'} is a pipeline already. {fix}.")
-
-
-def _warn_if_time_comes_first(model: nn.Module) -> None:
-    found = (name for name, m in model.named_modules() if getattr(m, "batch_first", None) is False)
-    if not huggingface.is_pretrained(model) and (name := next(found, None)):
-        warn(
-            f"Layer {name} has batch_first=False, but inputs are split on dimension 0. If they are "
-            "(time, batch, ...), that cuts up the sequences: make the model take and return its "
-            "batch first."
-        )
 
 
 def remove_pipeline(model: nn.Module) -> None:
@@ -138,10 +133,10 @@ def train_step(
     ``model`` has had :func:`apply_pipeline`, or is any pipe. The loss is
     ``loss_fn(output, target)``, or else the model's own; the rest is as in ``Pipe.train_step``.
     """
-    loss = {"loss_fn": loss_fn, "loss_weight": loss_weight, "loss_reduction": loss_reduction}
+    loss = LossOptions(loss_fn, loss_weight, loss_reduction, loss_scale)
     if isinstance(model, Pipeline):
         pipe: Any = model
-        return pipe.train_step(*inputs, target=target, loss_scale=loss_scale, **loss, **kwargs)
+        return pipe.train_step(*inputs, target=target, **loss._asdict(), **kwargs)
     pipeline = _pipeline(model, "train_step")
     options.check_can_train(model)
     parameters = inspect.signature(pipeline.model.forward).parameters
@@ -149,7 +144,7 @@ def train_step(
         kwargs, target = {**kwargs, "target": target}, None
     options.check_not_shadowed(model, loss_reduction, loss_scale)
     step = torch_compat.never_compiled(pipeline.train_step)
-    return step(model, inputs, kwargs, target, *loss.values(), loss_scale)
+    return step(model, inputs, kwargs, target, loss)
 
 
 def trace(model: nn.Module) -> AbstractContextManager[Trace]:
@@ -158,6 +153,23 @@ def trace(model: nn.Module) -> AbstractContextManager[Trace]:
         pipe: Any = model
         return pipe.trace()
     return _pipeline(model, "trace").engine.tracing()
+
+
+def explain(model: nn.Module) -> Explanation:
+    """Say what the latest call, step or ``generate`` of a pipelined model or any pipe has split.
+
+    The result has ``chunks``, ``split`` and ``reason``, and prints as a few lines for a person.
+    """
+    pipe: Any = model
+    latest = (
+        pipe._checker if hasattr(type(model), "_checker") else _pipeline(model, "explain").checker
+    ).latest
+    if latest is None:
+        raise RuntimeError(
+            "There is nothing to explain yet, as the check runs on the first batch.\n"
+            "Call the model, or train_step, first."
+        )
+    return latest
 
 
 def _pipeline(model: Any, function: str) -> BlockPipeline:

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from pipe_adapter.blocks import huggingface
-from pipe_adapter.blocks.huggingface.dispatch import Dispatch, device_map_of
+from pipe_adapter import huggingface
 from pipe_adapter.blocks.layout import current_devices, move
-from pipe_adapter.blocks.patches import Patch
+from pipe_adapter.blocks.patches import BLOCK_HANDLER, Patch
 from pipe_adapter.blocks.pipeline import ATTRIBUTE, BlockPipeline
+from pipe_adapter.huggingface.dispatch import Dispatch, device_map_of
+from pipe_adapter.huggingface.versions import check_versions
 
 
 class Attachment:
     """Moves the modules and patches their methods. ``outer`` is the model, or peft's around it."""
 
     def __init__(self, pipeline: BlockPipeline, outer: nn.Module) -> None:
+        check_versions(outer)
         model = self._model = pipeline.model
         self._devices_before = current_devices(outer)
         self._dispatch = Dispatch(model)
@@ -29,6 +31,10 @@ class Attachment:
             self.remove(outer)
             raise
 
+    def upgrade(self, pipeline: BlockPipeline) -> None:
+        """Add the patch for ``copy.copy``, which a model from an older pickle lacks."""
+        self._patches.append(Patch(pipeline, pipeline.model, "__reduce_ex__", "reduce"))
+
     def remove(self, outer: nn.Module) -> None:
         for patch in reversed(self._patches):
             patch.remove()
@@ -40,11 +46,13 @@ class Attachment:
 def _patch(pipeline: BlockPipeline, blocks: set[nn.Module]) -> Iterator[Patch]:
     model = pipeline.model
     yield Patch(pipeline, model, "forward", "forward")
+    yield Patch(pipeline, model, "_call_impl", "call")
     yield Patch(pipeline, model, "_apply", "convert")
+    yield Patch(pipeline, model, "__reduce_ex__", "reduce")
     if huggingface.can_generate(model):
         yield Patch(pipeline, model, "generate", "generate")
     for block in pipeline.block_list:
-        yield Patch(pipeline, block.module, "forward", "forward_block", block)
+        yield Patch(pipeline, block.module, "forward", BLOCK_HANDLER, block)
     # So that `model.model(x)`, an encoder or the head also work when they are called directly.
     in_blocks = {module for block in blocks for module in block.modules()}
     for part in set(_parts(model, blocks)) - in_blocks:

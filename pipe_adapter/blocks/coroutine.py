@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from pipe_adapter.engine.workers import Job, serve, stop
+from pipe_adapter.runtime.workers import Job, serve, stop
 
 
 class Cancelled(BaseException):
@@ -22,6 +22,10 @@ class Coroutine:
     def __init__(self, function: Callable[[], None], threads: "Threads", index: int) -> None:
         self._function: Callable[[], None] | None = function
         self._jobs = threads.jobs(index)
+        # Repeated interrupts may have cut short the closing of the last one on this thread.
+        if (earlier := threads.coroutines.get(index)) is not None:
+            earlier.close()
+        threads.coroutines[index] = self
         self._resumed: SimpleQueue[None] = SimpleQueue()
         self._paused: SimpleQueue[BaseException | None] = SimpleQueue()
         self._is_started = self._is_cancelled = False
@@ -48,7 +52,7 @@ class Coroutine:
     def close(self) -> None:
         """Unwind the function if it has not ended, and wait until its thread is free."""
         self._is_cancelled = True
-        if self._is_started:
+        if self._is_started and self._function is not None:
             self._resumed.put(None)
             is_free = threading.Event()
             self._jobs.put(is_free.set)
@@ -75,6 +79,7 @@ class Threads:
     def __init__(self) -> None:
         self._queues: list[_Jobs] = []
         self._threads: list[threading.Thread] = []
+        self.coroutines: weakref.WeakValueDictionary[int, Coroutine] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
         weakref.finalize(self, stop, self._queues, self._threads)
 
@@ -85,6 +90,7 @@ class Threads:
         if self._pid != os.getpid():  # Threads do not carry over to a forked child.
             self._pid = os.getpid()
             del self._queues[:], self._threads[:]
+            self.coroutines.clear()
         while len(self._queues) <= index:
             queue: _Jobs = SimpleQueue()
             name = f"pipe-adapter micro-batch {len(self._queues)}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
-from pipe_adapter.split.layers import named_layers
+from pipe_adapter.model.layers import named_layers
 
 Blocks = str | Iterable[str]
 

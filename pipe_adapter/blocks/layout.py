@@ -1,5 +1,6 @@
 """Decide where a model's modules go in one process, move them there, and move them back."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -7,21 +8,23 @@ from itertools import chain, groupby
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter import huggingface, schedules
 from pipe_adapter._utils import accelerator, torch_compat
-from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import (
     Placement,
     assign_stages,
     default_balance,
+    interleaved_balance,
     parse_block_balance,
 )
 from pipe_adapter.blocks.finding import parents
-from pipe_adapter.blocks.huggingface.dispatch import read_device_map
-from pipe_adapter.split.balance import Balance, as_list
-from pipe_adapter.split.devices import Devices, parse_devices, physical
-from pipe_adapter.split.placement import place
+from pipe_adapter.huggingface.dispatch import read_device_map
+from pipe_adapter.model.balance import Balance, as_list
+from pipe_adapter.model.devices import Devices, parse_devices, physical
+from pipe_adapter.model.placement import place
 
 ModuleDevices = dict[nn.Module, torch.device]
+_Part = tuple[nn.Module, torch.device]
 
 
 @dataclass
@@ -39,8 +42,9 @@ def choose_layout(
     balance: Balance | None,
     devices: Devices | None,
     placement: Placement | None,
+    schedule: str = "1f1b",
 ) -> ModelLayout:
-    """Follow the arguments, else the placement that the model has, else share it out evenly."""
+    """Follow the arguments, else the model's own placement, else share out its time evenly."""
     now = current_devices(model)
     runs = [(len(list(run)), d) for d, run in groupby(now[model.get_submodule(b)] for b in blocks)]
     found_balance, found = [size for size, _ in runs], [device for _, device in runs]
@@ -57,20 +61,31 @@ def choose_layout(
         count = min(accelerator.default_count(), len(blocks)) if named is None else len(named)
         chosen = parse_devices(named, max(1, count))
         sizes = default_balance(model, blocks, len(chosen))
+    is_dealt = is_placed and chosen == found and len(set(found)) < len(found)
+    if schedule == "interleaved" and balance is None and len(set(chosen)) > 1 and not is_dealt:
+        sizes, chosen = _deal(model, blocks, chosen)
 
     # What was fitted into the devices' memory stays, even on a device that has no block.
     stays = is_placed and (sizes, chosen) == (found_balance, found)
     modules: ModuleDevices = {}
-    seen: set[Tensor] = set()
     stages = assign_stages(model, blocks, sizes, placement)
     for name in sorted(stages, key=stages.__getitem__):
         module, paths = model.get_submodule(name), (name, *parents(name))
         is_directed = any(path in blocks or path in (placement or ()) for path in paths)
-        held = set(own_tensors(module))
-        is_free = stays and not is_directed and seen.isdisjoint(held)
+        is_free = stays and not is_directed
         modules.setdefault(module, now[module] if is_free else chosen[stages[name]])
-        seen |= held
     return ModelLayout(sizes, chosen, modules)
+
+
+def _deal(
+    model: nn.Module, blocks: Sequence[str], devices: list[torch.device]
+) -> tuple[list[int], list[torch.device]]:
+    """An interleaved layout. ``devices`` has each device once, or the rounds that are wanted."""
+    schedules.check("interleaved", devices)
+    distinct = list(dict.fromkeys(devices))
+    rounds = len(devices) // len(distinct)
+    balance = interleaved_balance(model, blocks, len(distinct), rounds if rounds > 1 else None)
+    return balance, distinct * (len(balance) // len(distinct))
 
 
 def current_devices(model: nn.Module) -> ModuleDevices:
@@ -108,13 +123,45 @@ def with_descendants(model: nn.Module, devices: ModuleDevices) -> ModuleDevices:
 def move(model: nn.Module, devices: ModuleDevices) -> None:
     """Put each module on its device. A tied tensor goes to the one that comes first."""
     targets = with_descendants(model, devices)
-    groups: dict[torch.device, nn.ModuleList] = {d: nn.ModuleList() for d in targets.values()}
-    for part, device in _parts(model, targets):
-        groups[device].append(part)
-    place(list(groups.values()), list(groups), keep_meta=True)
+    devices_in_order = list(dict.fromkeys(targets.values()))
+    parts = sorted(_parts(model, targets), key=lambda part: devices_in_order.index(part[1]))
+    holders = Counter(tensor for part, _ in parts for tensor in _tensors(part))
+    tied = [part for part in parts if any(holders[tensor] > 1 for tensor in _tensors(part[0]))]
+    # `place` moves the last part first, and leaves a tied tensor with the first that holds it.
+    ordered = tied + _in_moving_order([part for part in parts if part not in tied])[::-1]
+    place([part for part, _ in ordered], [device for _, device in ordered], keep_meta=True)
 
 
-def _parts(module: nn.Module, targets: ModuleDevices) -> Iterator[tuple[nn.Module, torch.device]]:
+def _in_moving_order(parts: Sequence[_Part]) -> list[_Part]:
+    """The next part always goes to the device that has gained least, so none fills up meanwhile."""
+    waiting: dict[torch.device, list[_Part]] = {}
+    for part in parts:
+        waiting.setdefault(physical(part[1]), []).append(part)
+    gained: Counter[torch.device] = Counter()
+    ordered = []
+    while targets := [device for device in waiting if waiting[device]]:
+        target = min(targets, key=gained.__getitem__)
+        # It comes from the device that has gained most, which makes room there.
+        part = max(waiting[target], key=lambda part: _most_gained(part[0], gained))
+        waiting[target].remove(part)
+        ordered.append(part)
+        for tensor in _tensors(part[0]):
+            size = 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
+            gained[tensor.device] -= size
+            gained[target] += size
+    return ordered
+
+
+def _most_gained(module: nn.Module, gained: Counter[torch.device]) -> int:
+    first = next(_tensors(module), None)
+    return 0 if first is None else gained[first.device]
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    return chain(module.parameters(), module.buffers())
+
+
+def _parts(module: nn.Module, targets: ModuleDevices) -> Iterator[_Part]:
     """The largest modules that go to one device whole, and the own tensors of those above them."""
     device = targets[module]
     if all(targets[inner] == device for inner in module.modules()):

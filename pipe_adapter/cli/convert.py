@@ -12,7 +12,7 @@ from pipe_adapter.cli.main import CommandError
 from pipe_adapter.fairseq import command as fairseq
 from pipe_adapter.keys.renaming import some
 from pipe_adapter.keys.slots import PIPE_KEY
-from pipe_adapter.split.balance import parse_balance
+from pipe_adapter.model.balance import parse_balance
 from pipe_adapter.state.checksums import check_archive
 from pipe_adapter.state.convert import LAYOUTS, Conversion, convert
 from pipe_adapter.state.safetensors_file import is_safetensors, read_safetensors, write_safetensors

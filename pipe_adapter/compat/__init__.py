@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from pipe_adapter.compat.torch_layers import WithDevice as WithDevice
     from pipe_adapter.compat.torch_layers import partition_model as partition_model
     from pipe_adapter.compat.torch_pipe import TorchPipe as TorchPipe
-    from pipe_adapter.stage.skip import Skippable as Skippable
-    from pipe_adapter.stage.task import is_checkpointing as is_checkpointing
-    from pipe_adapter.stage.task import is_recomputing as is_recomputing
+    from pipe_adapter.runtime.skip import Skippable as Skippable
+    from pipe_adapter.runtime.task import is_checkpointing as is_checkpointing
+    from pipe_adapter.runtime.task import is_recomputing as is_recomputing
 
 # Names load on first use: the import hook lives in this package, and must not import torch.
 _HOMES = {
@@ -38,7 +38,7 @@ _HOMES = {
     "GPipe": "compat.gpipe",
     "PipeSequential": "compat.torch_layers",
     "PipelineStyle": "compat.fairscale_pipe",
-    "Skippable": "stage.skip",
+    "Skippable": "runtime.skip",
     "TORCHGPIPE_VERSION": "compat.names",
     "TorchPipe": "compat.torch_pipe",
     "WithDevice": "compat.torch_layers",
@@ -46,8 +46,8 @@ _HOMES = {
     "balance_by_time": "compat.balance",
     "block_partition": "compat.balance",
     "checkpoint": "compat.recompute",
-    "is_checkpointing": "stage.task",
-    "is_recomputing": "stage.task",
+    "is_checkpointing": "runtime.task",
+    "is_recomputing": "runtime.task",
     "partition_model": "compat.torch_layers",
     "torch_balance_by_size": "compat.balance",
     "torch_balance_by_time": "compat.balance",

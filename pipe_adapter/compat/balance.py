@@ -15,11 +15,11 @@ from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import storage_id
 from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.torch_layers import unpacked
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import cut
+from pipe_adapter.model.devices import Device, parse_device, parse_devices, physical
 from pipe_adapter.planning.solver import check_stages, partition
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import cut
-from pipe_adapter.split.devices import Device, parse_device, parse_devices, physical
-from pipe_adapter.stage.task import as_one_argument
+from pipe_adapter.runtime.task import as_one_argument
 
 Arguments = Callable[[Any], tuple[Any, ...]]
 Probe = Callable[[nn.Module, tuple[Any, ...], torch.device], tuple[Any, float]]

@@ -1,7 +1,7 @@
 """The old libraries' ``DeferredBatchNorm``, with their buffers and their numbers.
 
 Their running variance is the biased one, so it differs a little from ``nn.BatchNorm``'s. Our own
-``Pipe`` defers without replacing any layer: see ``stage/batchnorm.py``.
+``Pipe`` defers without replacing any layer: see ``runtime/batchnorm.py``.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.errors import warn
 from pipe_adapter._utils.torch_compat import BatchNorm
-from pipe_adapter.stage.task import current, is_recomputing
+from pipe_adapter.runtime.task import current, is_recomputing
 
 
 class DeferredBatchNorm(BatchNorm):

@@ -13,12 +13,12 @@ from pipe_adapter._utils.errors import warn
 from pipe_adapter.batch import microbatch, tree
 from pipe_adapter.compat.batchnorm import DeferredBatchNorm
 from pipe_adapter.keys.layouts import LayerKey
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import Balance, as_list, parse_balance
+from pipe_adapter.model.devices import Devices, parse_devices
+from pipe_adapter.model.layers import named_layers
 from pipe_adapter.pipe import Pipe
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance, as_list, parse_balance
-from pipe_adapter.split.devices import Devices, parse_devices
-from pipe_adapter.split.layers import named_layers
-from pipe_adapter.stage.skip import verify_skippables
+from pipe_adapter.runtime.skip import verify_skippables
 
 
 class BalanceError(ValueError):
@@ -34,6 +34,8 @@ class Dialect(Pipe):
 
     A subclass checks its arguments, groups the layers into stages and calls :meth:`_adopt`.
     """
+
+    exact = False  # They give their old library's numbers.
 
     def __init__(self, module: nn.Sequential, chunks: Any, checkpoint: Any) -> None:
         super(Pipe, self).__init__()
@@ -66,8 +68,8 @@ class Dialect(Pipe):
         if self.chunks > 1:
             options.warn_of_time_first(takewhile(_is_torchs_own, modules), "set pipe.batch_dim = 1")
 
-    def _on_side_channel(self, message: str) -> None:
-        warn(message)  # The old Pipes ran such a model, and it may only be keeping a log there.
+    def _refuses_unknown_loss(self) -> bool:
+        return True  # The old libraries had no train_step, so its loss is the whole batch's.
 
     def _layer_keys(self) -> list[LayerKey]:
         return self._keys
@@ -103,11 +105,9 @@ class Dialect(Pipe):
         has_square = any(map(_is_square, tree.tensors(inputs, objects=False)))
         strict = chunks > 1 and (has_square or bool(kwargs) or target is not None)
         with also_runtime_error():
-            batch = microbatch.split(
+            return microbatch.split(
                 (inputs, kwargs, target), chunks, self.batch_dim, same_rows=strict
             )
-        batch.lenient = True
-        return batch
 
     def _refuse_move(self, device: Any) -> None:
         raise TypeError(

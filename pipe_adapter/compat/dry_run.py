@@ -117,7 +117,7 @@ def _move_module(original: Any, self: nn.Module, *args: Any, **kwargs: Any) -> n
 
 def _remember(root: nn.Module, index: int) -> nn.Module:
     # Not at the top: that module may be the one that is importing torch.
-    from pipe_adapter.split.placement import record_stage, recorded_names
+    from pipe_adapter.model.placement import record_stage, recorded_names
 
     for module in root.modules():
         if any(True for _ in chain(module.parameters(), module.buffers())):

@@ -7,8 +7,8 @@ from torch import nn
 
 from pipe_adapter.compat.gpipe import BalancedDialect
 from pipe_adapter.compat.names import MANY_PROCESSES
-from pipe_adapter.split.balance import Balance
-from pipe_adapter.split.devices import Devices
+from pipe_adapter.model.balance import Balance
+from pipe_adapter.model.devices import Devices
 
 
 class PipelineStyle(Enum):

@@ -6,11 +6,11 @@ from torch import nn
 
 from pipe_adapter.compat.batchnorm import DeferredBatchNorm
 from pipe_adapter.compat.dialect import Dialect, read_layout, warn_of_ignored_code
-from pipe_adapter.split.balance import Balance, cut
-from pipe_adapter.split.devices import Devices
-from pipe_adapter.split.layers import named_layers
-from pipe_adapter.split.placement import place
-from pipe_adapter.stage.stage import Stage
+from pipe_adapter.model.balance import Balance, cut
+from pipe_adapter.model.devices import Devices
+from pipe_adapter.model.layers import named_layers
+from pipe_adapter.model.placement import place
+from pipe_adapter.runtime.stage import Stage
 
 
 class BalancedDialect(Dialect):

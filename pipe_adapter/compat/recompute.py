@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from pipe_adapter.batch import tree
-from pipe_adapter.split.devices import CPU
-from pipe_adapter.stage.recompute import recomputed
-from pipe_adapter.stage.survey import traits_of
-from pipe_adapter.stage.task import StageContext, Task, current
-from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.model.devices import CPU
+from pipe_adapter.runtime.recompute import recomputed
+from pipe_adapter.runtime.task import StageContext, Task, ThreadState, current
+from pipe_adapter.runtime.traits import traits_of
 
 
 def checkpoint(function: Callable[..., Any], input: Any) -> Any:

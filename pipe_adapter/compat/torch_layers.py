@@ -12,10 +12,10 @@ from torch import nn
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.errors import warn
 from pipe_adapter.compat.dialect import also_runtime_error, read_layout, warn_of_ignored_code
-from pipe_adapter.split.balance import Balance, cut, whole_number
-from pipe_adapter.split.devices import CPU, Device, Devices, gpus_are_cpus, parse_device
-from pipe_adapter.split.layers import named_layers
-from pipe_adapter.split.placement import device_of, place, record_stage, recorded_names
+from pipe_adapter.model.balance import Balance, cut, whole_number
+from pipe_adapter.model.devices import CPU, Device, Devices, gpus_are_cpus, parse_device
+from pipe_adapter.model.layers import named_layers
+from pipe_adapter.model.placement import device_of, place, record_stage, recorded_names
 
 
 def unpacked(value: Any) -> tuple[Any, ...]:

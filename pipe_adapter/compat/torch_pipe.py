@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter.batch import microbatch, tree
+from pipe_adapter.batch.joining import Dims
+from pipe_adapter.batch.markers import NoChunk
 from pipe_adapter.compat.batchnorm import DeferredBatchNorm
 from pipe_adapter.compat.dialect import Dialect, warn_of_ignored_code
 from pipe_adapter.compat.rref import reference_to
@@ -19,10 +21,10 @@ from pipe_adapter.compat.torch_layers import (
     opened_children,
     unpacked,
 )
-from pipe_adapter.split.placement import place
-from pipe_adapter.stage.stage import Stage
-from pipe_adapter.stage.survey import BuiltinContainer
-from pipe_adapter.stage.task import as_one_argument, current
+from pipe_adapter.model.placement import place
+from pipe_adapter.runtime.stage import Stage
+from pipe_adapter.runtime.task import as_one_argument, current
+from pipe_adapter.runtime.traits import BuiltinContainer
 
 
 class Partition(Stage, PipeSequential, BuiltinContainer):
@@ -91,7 +93,7 @@ class TorchPipe(Dialect):
         # torch refused such a call, so there is no quirk to keep.
         if kwargs or batch.pre_chunked or batch.has_lists or not _has_bare_tensor(inputs):
             return super()._join(outputs, batch)
-        dims: microbatch.Dims = {key: dim for key, dim in batch.dims.items() if dim is not None}
+        dims: Dims = {key: dim for key, dim in batch.dims.items() if dim is not None}
 
         join, first = dataclasses.replace(batch, dims=dims).join, outputs[0]
         if not (isinstance(first, tuple) and _has_bare_tensor(first)):
@@ -120,7 +122,7 @@ def _has_bare_tensor(values: Sequence[Any]) -> bool:
 def _whole(value: Any) -> Any:
     if isinstance(value, PackedSequence):
         return value  # It has rows, and is of no use whole beside a part of the batch.
-    return tree.map_tensors(microbatch.NoChunk, value, objects=False)
+    return tree.map_tensors(NoChunk, value, objects=False)
 
 
 def _form(output: Any) -> tuple[bool, ...] | None:

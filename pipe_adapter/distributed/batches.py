@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pipe_adapter.batch import tree
-from pipe_adapter.batch.microbatch import Dims, Split
+from pipe_adapter.batch.microbatch import Batch, Dims, Split
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.message import Message, Take, TensorSpec, copied
 
@@ -29,7 +29,7 @@ def share_batch(
         inputs = tree.tensors([args for args, _, _ in pieces], objects=False)
         if not (rank in need_inputs or any(tensor.requires_grad for tensor in inputs)):
             pieces = [((), kwargs, target) for _, kwargs, target in pieces]
-        sent = dataclasses.replace(batch, pieces=pieces, watch=None)
+        sent = dataclasses.replace(batch, pieces=pieces)
         return Message(sent, comm.device, batch.dims)
 
     def take(view: Tensor, spec: TensorSpec) -> Tensor:
@@ -39,6 +39,22 @@ def share_batch(
 
     received = _from_first_rank(comm, lacking, pack, take, everywhere=everywhere)
     return batch or dataclasses.replace(received, dims=dims)
+
+
+def share_whole_batch(
+    comm: Communicator, batch: Batch | None, lacking: Collection[int], batch_dim: int
+) -> Batch:
+    """This rank's batch, or the first rank's as the caller passed it, for the check."""
+
+    def pack(_: int) -> Message:
+        assert batch is not None
+        return Message(batch.value, comm.device)
+
+    def take(view: Tensor, spec: TensorSpec) -> Tensor:
+        return view.clone().requires_grad_(spec.requires_grad)
+
+    received = _from_first_rank(comm, lacking, pack, take, everywhere=False)
+    return batch or Batch(received, batch_dim)
 
 
 def share_arguments(comm: Communicator, call: str, arguments: Any) -> Any:

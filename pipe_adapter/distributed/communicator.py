@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -118,6 +118,19 @@ class Communicator:
             yield
             while self.pending:
                 self.pending.pop().wait()
+
+    @contextmanager
+    def waiting_for_device(self) -> Iterator[None]:
+        """As :meth:`communicating`, and then waits for the GPU's share of the block.
+
+        A lost rank is thus an error and not a wrong result, and one that hangs is a timeout.
+        """
+        on_gpu = accelerator.has_streams(self.device)
+        with self.communicating(), self.world.within_timeout() if on_gpu else nullcontext():
+            yield
+            if on_gpu:
+                stream: Any = accelerator.current_stream(self.device)
+                stream.synchronize()
 
     def send(self, value: Any, rank: int) -> None:
         """Start to send any value, or a ``Message``, to another rank of this replica."""

@@ -9,11 +9,11 @@ from pipe_adapter.blocks.assignment import Placement, default_balance, parse_blo
 from pipe_adapter.blocks.finding import Blocks, parse_blocks
 from pipe_adapter.blocks.replay import ReplayedModel
 from pipe_adapter.distributed.replicas import Sharded
-from pipe_adapter.split.balance import cut, parse_balance
-from pipe_adapter.split.layers import Pipeline, splittable_layers
-from pipe_adapter.split.ties import Slot, tensor_slots
-from pipe_adapter.stage.skip import skip_routes
-from pipe_adapter.stage.stage import Stage
+from pipe_adapter.model.balance import cut, parse_balance
+from pipe_adapter.model.layers import Pipeline, splittable_layers
+from pipe_adapter.model.ties import Slot, tensor_slots
+from pipe_adapter.runtime.skip import skip_routes
+from pipe_adapter.runtime.stage import Stage
 
 
 @dataclass

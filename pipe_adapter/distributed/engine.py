@@ -1,218 +1,275 @@
-"""A call from start to end: the ranks agree on it, run the schedule, and share the result."""
+"""A call from start to end: the ranks agree on it, run it as a step, and share the result."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from pipe_adapter._utils import accelerator
-from pipe_adapter._utils.checks import DeviceChecks
-from pipe_adapter._utils.errors import warn
-from pipe_adapter.batch import tree
+from pipe_adapter.batch.loss import LossRule
 from pipe_adapter.batch.microbatch import Split
-from pipe_adapter.batch.weighing import BatchLoss, ReplicaGroup
-from pipe_adapter.distributed.batches import share_batch
-from pipe_adapter.distributed.frames import Frames, FrameSizes
-from pipe_adapter.distributed.gradients import PartialGradients
-from pipe_adapter.distributed.message import Message
+from pipe_adapter.batch.weighing import BatchLoss
+from pipe_adapter.blocks.replay.errors import refusal
+from pipe_adapter.distributed.batches import share_batch, share_whole_batch
+from pipe_adapter.distributed.check import combine, judge_stages
+from pipe_adapter.distributed.executor import Plan, RankExecutor
+from pipe_adapter.distributed.loss import RankLoss, RankVerdict
 from pipe_adapter.distributed.part import ModelPart
-from pipe_adapter.distributed.request import CallSummary, Request, check_summaries
-from pipe_adapter.distributed.run import RankRun, ReplayedLoss
-from pipe_adapter.distributed.seeds import RankSeed
-from pipe_adapter.engine.gradients import GradientGuard
-from pipe_adapter.stage.randomness import Seed, draw_seed, seed_for
-from pipe_adapter.stage.runner import Call
+from pipe_adapter.distributed.request import CallSummary, Request, check_summaries, keywords_taken
+from pipe_adapter.distributed.side_channels import refuse_side_channels
+from pipe_adapter.distributed.step import RankEngine, RankStep
+from pipe_adapter.exact.checker import Checker, rows_to_check
+from pipe_adapter.exact.explanation import Explanation
+from pipe_adapter.exact.kinds import Switches, kind_of
+from pipe_adapter.exact.probe import Findings
+from pipe_adapter.runtime import keywords
+from pipe_adapter.runtime.engine import Engine
+from pipe_adapter.runtime.rng import draw_seed
 
-T = TypeVar("T")
-
-
-class _Closing(NamedTuple):
-    largest: dict[int, int]
-    drew: bool
-    result: Any
+_MOST_VERDICTS = 1024
+_UNCHECKED = "the loss has not been checked"
 
 
 class DistributedEngine:
-    """What a pipe keeps from call to call: one schedule for training and one for evaluation."""
+    """What a pipe keeps from call to call: its schedules, and a verdict for each kind of call."""
 
-    def __init__(self, part: ModelPart) -> None:
+    def __init__(self, part: ModelPart, devices: Sequence[torch.device]) -> None:
         self._part = part
         self._comm = part.comm
         self._last = part.comm.rank_of(-1)
-        self._checks = DeviceChecks()
-        self._sizes = {mode: FrameSizes(self._comm.layout.stages - 1) for mode in (False, True)}
-        self._schedules: dict[bool, tuple[Any, Any]] = {}
-        self._draws_on_cpu = not accelerator.has_generator(part.comm.device)
+        self._engine = RankEngine(part.comm, part.device)
+        if len(set(devices)) < part.comm.layout.width:  # Tell ranks apart, as Pipe does workers.
+            devices = [torch.device(part.device.type, each) for each in part.comm.layout.positions]
+        self.checker = Checker(Engine(devices))
+        self._switches: Switches | None = None
+        self._verdicts: dict[bool, dict[Hashable, RankVerdict]] = {False: {}, True: {}}
+        """By every rank's kind of call; those that all replicas share are apart from the others."""
+        self._losses: dict[Hashable, LossRule | str] = {}
+        """On the last rank, for each kind of loss that is checked alone: its rule, or why not."""
 
-    def evaluate(self, prepare: Callable[[], Request]) -> Any:
+    def evaluate(self, prepare: Callable[[], Request], explanation: Explanation) -> Any:
         """The model's output, on every rank of this replica."""
-        comm, output = self._comm, []
+        executor = self._run("pipe(...)", prepare, explanation, everywhere=self._part.sharded)
+        with self._comm.waiting_for_device():
+            return self._comm.broadcast(executor.output, self._last)
 
-        def pack(run: RankRun) -> None:
-            if len(run.outputs) == len(run.call.batch.pieces):
-                output.append(Message(run.output(), comm.device))
-
-        with self._running("pipe(...)", prepare, pack, everywhere=self._part.sharded):
-            pass
-        with self._finishing():
-            return comm.broadcast(output[0] if output else None, self._last)
-
-    def train(self, prepare: Callable[[], Request]) -> Tensor:
+    def train(self, prepare: Callable[[], Request], explanation: Explanation) -> Tensor:
         """Add the gradients, and return this replica's loss."""
-        comm, part = self._comm, self._part
+        executor = self._run("train_step", prepare, explanation, everywhere=True)
+        executor.shared.run_callers_backward()
+        assert executor.loss is not None
+        loss, dtype = executor.loss
+        return torch.full((), loss, dtype=dtype, device=self._comm.device)
 
-        def report(run: RankRun) -> Any:
-            if comm.rank != self._last or run.stopped or run.call.loss is None:
-                return None, run.gradients.reached()
-            loss = run.call.loss.total(comm.device)
-            return (loss.item(), loss.dtype), run.gradients.reached()
-
-        with self._running("train_step", prepare, report, everywhere=True) as (run, reports):
-            anywhere = {key for _, keys in reports.values() for key in keys}
-            reached = {p for p, key in run.gradients.keys.items() if key in anywhere}
-            with comm.communicating():
-                own, outside = run.gradients.collect([reports[rank][1] for rank in comm.pp_ranks])
-                part.replicas.reduce(own, reached)
-        with self._finishing():
-            part.align_copies()
-        if outside:
-            torch.autograd.backward(list(outside), list(outside.values()))
-        loss, dtype = reports[self._last][0]
-        return torch.full((), loss, dtype=dtype, device=comm.device)
-
-    @contextmanager
-    def _finishing(self) -> Iterator[None]:
-        """Wait for the GPU at the end, so that a lost rank is an error and not a wrong result."""
-        with self._comm.communicating():
-            yield
-            if accelerator.has_streams(self._comm.device):
-                stream: Any = accelerator.current_stream(self._comm.device)
-                stream.synchronize()
-
-    @contextmanager
-    def _running(
+    def _run(
         self,
         name: str,
         prepare: Callable[[], Request],
-        report: Callable[[RankRun], T],
+        explanation: Explanation,
         *,
         everywhere: bool,
-    ) -> Iterator[tuple[RankRun, dict[int, T]]]:
-        """Run the schedule, and yield each rank's report while the parameters are still whole."""
+    ) -> RankExecutor:
         comm, part = self._comm, self._part
-        request, call = self._open(name, prepare, everywhere)
-        training, count = call.loss is not None, len(call.batch.pieces)
-        sizes, seed = self._sizes[training], RankSeed(comm.rank, comm.device)
+        request, summaries = self._open(name, prepare, everywhere)
         # For all but the layers' forwards. Frames outlive a call's inference mode.
-        between_layers = dataclasses.replace(call.state.without_autocast(), inference=False)
+        between_layers = dataclasses.replace(request.state.without_autocast(), inference=False)
+        verdicts = self._verdicts[everywhere]
+        kind = tuple(summary.kind for summary in summaries.values())
+        is_new = request.exact and kind not in verdicts
         with between_layers.applied(), ExitStack() as stack:
             with comm.communicating():
                 stack.enter_context(part.replicas.whole_parameters())
-            if part.replayed:
-                rehearse = partial(part.rehearse, *call.batch.pieces[0][:2])
-                with call.state.applied():
-                    if everywhere and comm.dp_ranks[1:]:  # It may fail in one replica alone.
-                        comm.gather(name, rehearse)
-                    else:
-                        rehearse()
-            with comm.communicating():
-                gradients = PartialGradients(part.module, part.ties, comm.device)
-                if training:
-                    given = tree.tensors(call.batch.pieces, objects=False)
-                    gradients.make_proxies(given, comm.pp_group)
-                frames = Frames(comm, sizes.current, count, training=training)
-                run = RankRun(call, part, frames, gradients)
-                guard = GradientGuard(gradients.keys)
-                guard.backward_began = training  # The ranks learn of an error only at the end.
-                slots = count if call.batch.pre_chunked else request.chunks
-                schedule = self._schedule(call.schedule, slots, training=training)
-                with gradients.in_force(), seed.in_force():
-                    run.follow(schedule)
-
-            def close() -> _Closing:
-                gradients.check_writes(replicated=len(comm.dp_ranks) > 1)
-                run.finish()
-                return _Closing(frames.largest, seed.drew, report(run))
-
-            with guard:
-                closings = comm.gather(f"the end of {name}", close, everywhere=everywhere)
-            sizes.adapt(closings[rank].largest for rank in comm.pp_ranks)
-            if call.rng == "stage" and any(closing.drew for closing in closings.values()):
-                draw_seed()  # Every rank uses up the call's seed, so that they stay in step.
-            yield run, {rank: closing.result for rank, closing in closings.items()}
-        if call.rng == "layer" and seed.drew_on_cpu and not self._draws_on_cpu:
-            self._draws_on_cpu = True
-            warn(
-                "A layer on a GPU drew random numbers on the CPU, so this call's depended on the "
-                "balance. Later calls' do not. To avoid that, draw with device=x.device."
-            )
+            verdict = verdicts.get(kind, RankVerdict()) if request.exact else RankVerdict()
+            if is_new:
+                verdict = self._judge(request, summaries, everywhere)
+            batch = self._cut(name, request, summaries, verdict, everywhere)
+            executor = self._executor(name, request, summaries, verdict, batch, everywhere)
+            if is_new or part.replayed:
+                self._dry_run(name, request, batch, everywhere)
+            executor.step.run(executor)
+        if is_new and verdict.is_certain:  # After an error, the input may have been at fault.
+            if len(verdicts) >= _MOST_VERDICTS:
+                verdicts.clear()
+            verdicts[kind] = verdict
+        loss = executor.step.loss
+        if isinstance(loss, RankLoss) and loss.needs_check and loss.verdict and loss.is_certain:
+            self._losses[_kind_of_loss(request, loss)] = loss.verdict
+        if executor.has_drawn:
+            draw_seed()  # Every rank uses up the call's seed, so that they stay in step.
+        explanation.add_split([""], len(batch.pieces))
+        if summaries[comm.pp_ranks[0]].microbatches > 1:
+            explanation.add_reason(verdict.reason)
+        explanation.add_reason(executor.loss_reason)
+        return executor
 
     def _open(
         self, name: str, prepare: Callable[[], Request], everywhere: bool
-    ) -> tuple[Request, Call]:
+    ) -> tuple[Request, dict[int, CallSummary]]:
         """Read the arguments on every rank, and go on only if they are good and agree."""
-        comm, part = self._comm, self._part
+        part = self._part
         request: Request
-        call: Call
 
-        def summarise(batch: Split) -> CallSummary:
-            nonlocal call
-            call = self._call(request, batch)
-            return CallSummary.of(request, batch, part)
-
-        def read() -> CallSummary | None:
+        def read() -> CallSummary:
             nonlocal request
             part.check_loaded()
             part.replicas.check()
-            self._checks.poll()
+            self._engine.checks.report()
             request = prepare()
-            return None if request.batch is None else summarise(request.batch)
+            return CallSummary.of(request, part, self._kind(request) if request.exact else 0)
 
-        summaries: dict[int, Any] = comm.gather(name, read, everywhere=everywhere)
-        if lacking := [rank for rank, summary in summaries.items() if summary is None]:
-            # Each stage replays the model's forward, and a loss may count labels among the inputs.
-            need_inputs = comm.pp_ranks if part.replayed else [self._last] if request.loss else []
-            batch = share_batch(comm, request.batch, lacking, need_inputs, everywhere=everywhere)
-            known = summaries[comm.rank]
-            summaries = comm.gather(name, lambda: known or summarise(batch), everywhere=everywhere)
-        check_summaries(summaries, comm, call.batch)
-        if call.rng == "layer":  # Replica 0 gets the numbers of a Pipe, and the others their own.
-            call.seed = Seed(seed_for(comm.replica, summaries[comm.pp_ranks[0]].seed))
-        return request, call
+        summaries = self._comm.gather(name, read, everywhere=everywhere)
+        check_summaries(summaries, self._comm)
+        return request, summaries
 
-    def _call(self, request: Request, batch: Split) -> Call:
-        comm, loss = self._comm, None
-        if request.loss is not None:
-            replicas = None
-            if comm.dp_ranks[1:] and comm.rank == self._last:
-                add_up = partial(dist.all_reduce, group=comm.dp_group)
-                replicas = ReplicaGroup(len(comm.dp_ranks), comm.device, add_up)
-            kind = ReplayedLoss if self._part.replayed else BatchLoss
-            loss = kind(batch, self._checks, *request.loss, replicas=replicas)
-        return Call(
-            batch,
-            request.batch_dim,
-            comm.layout.stages,
-            request.state,
-            self._checks,
-            request.checkpoint,
-            rng="stage" if request.seed is None else "layer",
-            loss=loss,
-            schedule=request.schedule,
-            task_generators=request.seed is not None and self._draws_on_cpu,
-            shared_objects=self._part.shared_object_check(),
+    def _kind(self, request: Request) -> int:
+        """A number that stands for all that may decide the way that this rank's stages take."""
+        roots, batch, loss = self._part.roots(), request.batch, request.loss
+        if self._switches is None or not self._switches.follows(roots):
+            self._switches = Switches(roots)
+        given = batch and (
+            kind_of(batch.value, batch.rows, depth=6),
+            min(batch.count(request.chunks), 2),
+            batch.rows > 1 and len(rows_to_check(batch.rows, request.chunks)[1]),
         )
+        losses = loss and (kind_of(loss.loss_fn, -1), loss.has_weights)
+        autocast = tuple(sorted(request.state.autocast.items()))
+        return hash((self._switches.read(), given, request.batch_dim, losses, autocast))
 
-    def _schedule(self, name: str, chunks: int, *, training: bool) -> Any:
-        # Importing it takes seconds, and an older torch does not have it.
-        from pipe_adapter.distributed.torch_schedule import TorchSchedule
+    def _judge(
+        self, request: Request, summaries: Mapping[int, CallSummary], everywhere: bool
+    ) -> RankVerdict:
+        """Check the model on a few rows. Replicas take one way, as they count labels together."""
+        comm, first = self._comm, summaries[self._comm.pp_ranks[0]]
+        # Replicas split a loss just as micro-batches do.
+        is_split = first.microbatches > 1 or (request.loss is not None and len(comm.dp_ranks) > 1)
 
-        key = name, chunks, self._sizes[training].current
-        if training not in self._schedules or self._schedules[training][0] != key:
-            self._schedules[training] = key, TorchSchedule(self._comm, *key, training=training)
-        return self._schedules[training][1]
+        def judge() -> RankVerdict:
+            if not is_split or first.rows < 2:
+                return RankVerdict()
+            batch = share_whole_batch(comm, request.batch, _lacking(summaries), request.batch_dim)
+            groups = rows_to_check(batch.rows, request.chunks)
+            with request.state.applied():
+                return judge_stages(self._part, batch, groups, request.loss)
+
+        return combine(list(comm.gather("the verdict", judge, everywhere=everywhere).values()))
+
+    def _cut(
+        self,
+        name: str,
+        request: Request,
+        summaries: Mapping[int, CallSummary],
+        verdict: RankVerdict,
+        everywhere: bool,
+    ) -> Split:
+        """This rank's micro-batches: from its own batch, or else from the first rank's."""
+        comm, pieces = self._comm, []
+
+        def cut() -> None:
+            if (batch := request.batch) is None:
+                return
+            if not request.exact or batch.is_pre_chunked:
+                pieces.append(batch.split(request.chunks))
+            elif verdict.findings is None:
+                pieces.append(batch.split(1))
+            else:
+                pieces.append(batch.guessed(verdict.guess).split(request.chunks))
+
+        comm.gather(name, cut, everywhere=everywhere)
+        if not (lacking := _lacking(summaries)):
+            return pieces[0]
+        # Each stage replays the model's forward, and a loss may count labels among the inputs.
+        need_inputs = comm.pp_ranks if self._part.replayed else [self._last] if request.loss else []
+        own = pieces[0] if pieces else None
+        return share_batch(comm, own, lacking, need_inputs, everywhere=everywhere)
+
+    def _executor(
+        self,
+        name: str,
+        request: Request,
+        summaries: Mapping[int, CallSummary],
+        verdict: RankVerdict,
+        batch: Split,
+        everywhere: bool,
+    ) -> RankExecutor:
+        comm, part = self._comm, self._part
+        loss, may_repeat = self._agree_on_loss(name, request, verdict, batch, everywhere)
+        is_checked, findings = verdict.findings is not None, verdict.findings or Findings()
+        own_loss = None  # In an evaluation, it weighs the scalars that the model returns.
+        if loss is None and comm.rank == self._last and (is_checked or part.replayed):
+            rule = findings.loss if is_checked else None
+            own_loss = BatchLoss(batch, self._engine.checks, rule=rule)
+        with request.state.applied():
+            step = RankStep(
+                self._engine,
+                batch,
+                part.traits(),
+                request.rng,
+                loss,
+                request.schedule,
+                watching=own_loss.watching if own_loss else None,
+                draws_on_cpu=findings.draws_on_cpu,
+                seed=summaries[comm.pp_ranks[0]].seed,
+            )
+
+        def join(outputs: list[Any]) -> Any:
+            if request.exact and len(outputs) == 1 and not batch.pre_chunked:
+                return outputs[0]
+            return batch.join(outputs, own_loss.combine if own_loss else None, findings.rules)
+
+        slots = len(batch.pieces) if batch.pre_chunked else request.chunks
+        plan = Plan(name, everywhere, slots, request.checkpoint, may_repeat, is_checked)
+        return RankExecutor(step, part, plan, join)
+
+    def _agree_on_loss(
+        self, name: str, request: Request, verdict: RankVerdict, batch: Split, everywhere: bool
+    ) -> tuple[RankLoss | None, bool]:
+        """The step's loss, and whether it may need a second pass. Also checks the keywords."""
+        comm = self._comm
+        loss: RankLoss | None = None
+
+        def prepare() -> tuple[set[str], LossRule | str | None]:
+            nonlocal loss
+            known = None
+            if request.loss is not None:
+                loss = RankLoss(batch, self._engine.checks, request.loss, comm, verdict)
+                if comm.rank == self._last and loss.needs_check:
+                    known = self._losses.get(_kind_of_loss(request, loss), _UNCHECKED)
+            return keywords_taken(batch, self._part), known
+
+        found = comm.gather(name, prepare, everywhere=everywhere)
+        keywords.check_all_taken(batch.pieces[0][1], set().union(*(k for k, _ in found.values())))
+        known = [each for _, each in found.values() if each is not None]
+        # The replicas check their losses together, as they must take the same way.
+        if loss is not None and len(set(map(type, known))) == 1 and _UNCHECKED not in known:
+            loss.verdict = found[comm.rank][1]
+        return loss, bool(verdict.loss_reason) or any(isinstance(each, str) for each in known)
+
+    def _dry_run(self, name: str, request: Request, batch: Split, everywhere: bool) -> None:
+        """Find out what has to go from rank to rank, and refuse what cannot."""
+        part = self._part
+        run = partial(part.rehearse, *batch.pieces[0][:2])
+        if not part.replayed:
+            run = partial(refuse_side_channels, part, batch, request.loss)
+        with request.state.applied():
+            if everywhere and self._comm.dp_ranks[1:]:  # It may fail in one replica alone.
+                self._comm.gather(name, run)
+            else:
+                run()
+        counters = part.replayed.state.needs.counters if part.replayed and request.exact else ()
+        if counters and batch.pieces[1:] and len(part.stages) > 1:  # The caller has cut the batch.
+            raise refusal(
+                f"Every forward changes {min(map(str, counters))}, and a rank's stages take "
+                "micro-batches in turns, so they would see each other's values.",
+                "Pass the batch whole, give each rank one stage",
+            )
+
+
+def _lacking(summaries: Mapping[int, CallSummary]) -> list[int]:
+    return [rank for rank, summary in summaries.items() if summary.batch is None]
+
+
+def _kind_of_loss(request: Request, loss: RankLoss) -> Hashable:
+    return kind_of(loss.options.loss_fn, -1), loss.kind_of_target, request.state.autocasting

@@ -5,7 +5,7 @@ over gloo, and the next call's frames are larger. So no forward is ever run just
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from pipe_adapter.distributed import control
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.message import Header, Message
+from pipe_adapter.schedules import Action
 
 FRAME_DTYPE = torch.float32  # torch sends a gradient back only for floats.
 
@@ -44,13 +45,18 @@ class FrameSizes:
 
 
 class Frames:
-    """One call's messages between stages. None says that the sender has failed."""
+    """The messages between stages in one pass. None says that the sender has failed."""
 
     def __init__(
         self, comm: Communicator, sizes: Sequence[int], microbatches: int, *, training: bool
     ) -> None:
         self.largest: dict[int, int] = {}
         """The size of the largest payload that this rank sent over each cut."""
+        self.incoming: Received | None = None
+        """What has arrived for the action that is being performed."""
+        self.outgoing: Message | None = None
+        """Where that action leaves its result."""
+        self.sender_has_failed = False
         self._comm = comm
         self._sizes = sizes
         self._microbatches = microbatches
@@ -65,7 +71,23 @@ class Frames:
             for microbatch in range(microbatches)
         }
 
-    def send(self, message: Message | None, sender: int, receiver: int, microbatch: int) -> Tensor:
+    def relay(
+        self, perform: Callable[[Action], None], action: Action, frame: Tensor | None
+    ) -> Tensor | None:
+        """Perform ``action`` on what came with ``frame``, and return the frame of its result."""
+        kind, stage, microbatch = action
+        stages, step = range(self._comm.layout.stages), 1 if kind == "forward" else -1
+        if microbatch < self._microbatches:  # torch's schedule may have slots to spare.
+            if frame is not None and stage - step in stages:
+                self.incoming = self._receive(frame, stage - step, stage, microbatch)
+                self.sender_has_failed |= self.incoming is None
+            perform(action)
+        message, self.incoming, self.outgoing = self.outgoing, None, None
+        if frame is None or stage + step not in stages:
+            return None
+        return self._send(message, stage, stage + step, microbatch)
+
+    def _send(self, message: Message | None, sender: int, receiver: int, microbatch: int) -> Tensor:
         """Send the header, and return the frame for torch to send."""
         comm, cut, tag = self._comm, min(sender, receiver), self._tag(sender, receiver, microbatch)
         if (rank := comm.rank_of(receiver)) == comm.rank:
@@ -82,7 +104,7 @@ class Frames:
         frame = torch.empty(self._sizes[cut], dtype=torch.uint8, device=comm.device)
         return frame.view(FRAME_DTYPE)
 
-    def receive(
+    def _receive(
         self, frame: Tensor, sender: int, receiver: int, microbatch: int
     ) -> Received | None:
         comm, tag = self._comm, self._tag(sender, receiver, microbatch)

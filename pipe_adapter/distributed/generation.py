@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from pipe_adapter import huggingface
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.torch_compat import never_compiled
 from pipe_adapter._utils.undo import Binding, with_bindings
 from pipe_adapter.batch import tree
-from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.replay.caches import SplitCaches
 from pipe_adapter.blocks.replay.errors import refusal
 from pipe_adapter.blocks.replay.model import ModelCall

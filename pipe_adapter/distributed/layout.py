@@ -10,8 +10,8 @@ import torch
 from pipe_adapter import schedules
 from pipe_adapter._utils import accelerator
 from pipe_adapter.distributed.world import backend_for
-from pipe_adapter.split.balance import even_balance
-from pipe_adapter.split.devices import CPU, gpus_are_cpus, parse_device
+from pipe_adapter.model.balance import even_balance
+from pipe_adapter.model.devices import CPU, gpus_are_cpus, parse_device
 
 
 @dataclass(frozen=True)

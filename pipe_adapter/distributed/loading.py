@@ -4,10 +4,10 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from pipe_adapter._utils.dtensor import sharded_like
 from pipe_adapter.distributed.part import ModelPart
-from pipe_adapter.distributed.ties import is_sharded
 from pipe_adapter.keys.layouts import Outline
 from pipe_adapter.keys.renaming import metadata_of, moved, some, with_metadata
 
@@ -51,15 +51,3 @@ def own_entries(state_dict: Mapping[str, Any], part: ModelPart) -> OrderedDict[s
             )
     sharded = {key: sharded_like(live.get(key), value) for key, value in entries.items()}
     return with_metadata(sharded, metadata_of(state_dict))
-
-
-def sharded_like(model: Any, value: Any) -> Any:
-    """This rank's shard of the whole tensor ``value``, if ``model`` is a DTensor of its shape."""
-    whole = isinstance(value, Tensor) and not is_sharded(value)
-    if not (whole and is_sharded(model) and value.shape == model.shape):
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(
-        value.detach(), model.device_mesh, model.placements, src_data_rank=None
-    )

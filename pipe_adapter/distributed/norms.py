@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from pipe_adapter._utils.dtensor import local_part
 from pipe_adapter.batch.clipping import clip_, total_norm
 from pipe_adapter.distributed.part import ModelPart
-from pipe_adapter.distributed.ties import local_part
-from pipe_adapter.split.devices import CPU
+from pipe_adapter.model.devices import CPU
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +11,18 @@ from torch import Tensor, nn
 from pipe_adapter._utils import accelerator
 from pipe_adapter._utils.torch_compat import child_slots, is_persistent, twin
 from pipe_adapter.batch import tree
+from pipe_adapter.blocks.replay.places import holders_in
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.cutting import StagedModel
 from pipe_adapter.distributed.replicas import Replicated, Sharded, Single
 from pipe_adapter.distributed.stale import StaleGuard, refuse_save_pretrained
 from pipe_adapter.distributed.ties import broadcast, find_ties
+from pipe_adapter.exact.reach import Reach
 from pipe_adapter.keys.renaming import some
-from pipe_adapter.split.devices import physical
-from pipe_adapter.split.placement import place
-from pipe_adapter.split.ties import tensor_slots
-from pipe_adapter.stage.shared_objects import SharedObjectCheck, find_shared_objects
+from pipe_adapter.model.devices import physical
+from pipe_adapter.model.placement import place
+from pipe_adapter.model.ties import tensor_slots
+from pipe_adapter.runtime.traits import Traits, traits_of
 
 
 class ModelPart:
@@ -49,19 +52,14 @@ class ModelPart:
         names = (list(dict.fromkeys(slot.path for slot in slots)) for _, slots in staged.tensors)
         self.aliases = [paths for paths in names if len(paths) > 1]
         self._dropped: set[str] = set()
-        self._shared_objects = []
         if staged.replayed:
             self._drop_others(staged, shapes)
             self.module = twin(staged.model, nn.Module)
         else:
-            found = find_shared_objects([list(stage.modules()) for stage in staged.stages])
-            self._shared_objects = [
-                # All ranks number them alike, but each keeps only those that it holds.
-                shared if self.stages.keys() & shared.stages else shared._replace(holder=None)
-                for shared in found
-            ]
             named = [item for stage in self.stages.values() for item in child_slots(stage).items()]
             self.module = nn.Sequential(OrderedDict(named))
+
+        self.holder_names = HolderNames(None if staged.replayed else staged.model, self.roots())
 
         with comm.communicating():
             comm.connect(physical(device))
@@ -129,14 +127,29 @@ class ModelPart:
             dtype = cast(torch.empty(0, dtype=tensor.dtype, device=self.comm.device)).dtype
             tensor.data = tensor.data.to(dtype)
 
+    def roots(self, stage: int | None = None) -> dict[str, Any]:
+        """The modules whose code this rank runs, or one of its stages, by their names."""
+        if self.replayed:
+            return {"": self.model}
+        return dict(child_slots(self.module if stage is None else self.stages[stage]))
+
+    def traits(self) -> list[Traits]:
+        """Those of each stage. Other ranks' stages do nothing here."""
+        return [
+            traits_of(self.stages[index].modules()) if index in self.stages else Traits(True)
+            for index in range(self.comm.layout.stages)
+        ]
+
     def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Let the ranks find out what a replayed model's stages hand on for such a micro-batch."""
-
-        def exchange(work: Callable[[], Any]) -> list[Any]:
-            return list(self.comm.gather("a rehearsal", work, everywhere=False).values())
-
+        if not self.replayed:
+            return
         args, kwargs = tree.map_tensors(lambda t: t.to(self.comm.device), (args, kwargs))
-        self.replayed.prepare(list(self.stages), args, kwargs, exchange)
+        self.replayed.prepare(list(self.stages), args, kwargs, self.exchange)
+
+    def exchange(self, work: Callable[[], Any]) -> list[Any]:
+        """The result of ``work`` on each rank of this replica, during a rehearsal."""
+        return list(self.comm.gather("a rehearsal", work, everywhere=False).values())
 
     def align_copies(self) -> None:
         """After averaging: give every replica the first one's buffers, as DDP does.
@@ -151,11 +164,6 @@ class ModelPart:
             if (gradient := tie.held_by(self.module).grad) is not None:
                 broadcast(gradient, tie.ranks[0], tie.group)
 
-    def shared_object_check(self) -> SharedObjectCheck:
-        return SharedObjectCheck(
-            self._shared_objects, lambda stage, holder: holder if stage in self.stages else None
-        )
-
     def holds(self, key: str) -> bool:
         """Whether a key of the plain model is this rank's."""
         if self.replayed:
@@ -168,6 +176,35 @@ class ModelPart:
                 f"The model was built on the meta device, so {some(sorted(self.unloaded))} have no "
                 "values yet.\nCall load_checkpoint(path, pipe) or pipe.load_state_dict(...) first."
             )
+
+
+class HolderNames:
+    """Names for the objects that an ``nn.Sequential``'s layers reach, the same on every rank.
+
+    They are chosen while the model is whole, and keep nothing of other ranks' layers alive.
+    """
+
+    def __init__(self, model: nn.Module | None, own: dict[str, Any]) -> None:
+        whole = Reach({} if model is None else child_slots(model), with_process=False)
+        reached = Reach({} if model is None else own, with_process=False)
+        kept = {id(holder) for _, holder in holders_in(reached)}
+        self._modules = WeakKeyDictionary(whole.modules)
+        self._holders = {
+            id(holder): (place.path, holder)
+            for place, holder in holders_in(whole)
+            if id(holder) in kept and not isinstance(holder, nn.Parameter)
+        }
+
+    def of(self, reach: Reach) -> Iterator[tuple[str, Any]]:
+        """Each holder and tensor in ``reach``, after its name."""
+        for (path, module, _), holder in holders_in(reach):
+            if id(holder) in self._holders:
+                path = self._holders[id(holder)][0]
+            elif module is not None and module in self._modules:
+                prefix = reach.modules[module]
+                if f"{path}.".startswith(f"{prefix}."):
+                    path = self._modules[module] + path.removeprefix(prefix)
+            yield path, holder
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -3,18 +3,18 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils import torch_compat
-from pipe_adapter.batch import microbatch, tree
-from pipe_adapter.batch.loss import LossFn, LossScale, LossWeight
+from pipe_adapter.batch import tree
+from pipe_adapter.batch.loss import LossFn, LossOptions, LossScale, LossWeight
+from pipe_adapter.batch.microbatch import Batch
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.finding import Blocks
-from pipe_adapter.blocks.huggingface.empty import complete_empty_model
 from pipe_adapter.distributed import agreement, batches, cutting, generation, loading, norms, world
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.engine import DistributedEngine
@@ -22,17 +22,21 @@ from pipe_adapter.distributed.layout import RankLayout, check_devices, identity,
 from pipe_adapter.distributed.no_backward import refusing_backward
 from pipe_adapter.distributed.part import ModelPart
 from pipe_adapter.distributed.replicas import Replicated
-from pipe_adapter.distributed.request import LossOptions, Request
+from pipe_adapter.distributed.request import Request
+from pipe_adapter.distributed.save_pretrained import save_pretrained
+from pipe_adapter.distributed.state import RankState
+from pipe_adapter.exact.checker import Checker
+from pipe_adapter.huggingface.empty import complete_empty_model
+from pipe_adapter.huggingface.versions import check_versions
 from pipe_adapter.keys.layouts import LayerKey, Outline
-from pipe_adapter.split import options
-from pipe_adapter.split.balance import Balance, as_list, parse_balance
-from pipe_adapter.split.devices import Devices
-from pipe_adapter.split.layers import is_plain_sequential
-from pipe_adapter.stage.randomness import draw_seed
-from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.model import options
+from pipe_adapter.model.balance import Balance, as_list, parse_balance
+from pipe_adapter.model.devices import Devices
+from pipe_adapter.model.layers import is_plain_sequential
+from pipe_adapter.runtime.task import ThreadState
 
 # Programs from before the pipe had these attributes may have layers of the same names.
-_MAY_NAME_LAYERS = ("generate", "rng", "save_pretrained")
+_MAY_NAME_LAYERS = ("exact", "generate", "rng", "save_pretrained")
 
 
 class DistributedPipe(nn.Module):
@@ -58,6 +62,8 @@ class DistributedPipe(nn.Module):
         rng: With ``"layer"``, random numbers do not depend on how the model is split.
         data_parallel: The number of replicas of the whole pipeline.
         shard: Shard each stage over its replicas with FSDP2, instead of copying it with DDP.
+        exact: Check what may be split, and run the rest on the whole batch. With False there is
+            no check, and the model sees one micro-batch at a time.
     """
 
     def __init__(
@@ -75,6 +81,7 @@ class DistributedPipe(nn.Module):
         rng: str = "stage",
         data_parallel: int = 1,
         shard: bool = False,
+        exact: bool = True,
     ) -> None:
         super().__init__()
         everyone = Communicator(world.join(names_devices=devices is not None))
@@ -85,6 +92,7 @@ class DistributedPipe(nn.Module):
             nonlocal named
             named = None if devices is None else as_list(devices, "devices", "[0, 1]")
             self._names = cutting.counted_names(module, blocks, layered=layered)
+            check_versions(module)
             complete_empty_model(module)
             self.balance = [] if balance is None else parse_balance(balance)
             self.chunks = options.parse_count(chunks, "chunks")
@@ -92,6 +100,7 @@ class DistributedPipe(nn.Module):
             self.batch_dim = options.parse_batch_dim(batch_dim)
             self.schedule, self.rng = schedule, options.parse_rng(rng)
             self.data_parallel = options.parse_count(data_parallel, "data_parallel")
+            self.exact = options.parse_flag(exact, "exact")
             read = {name: repr(value) for name, value in self._settings().items()}
             return read | {
                 "devices": str(named and list(map(str, named))),
@@ -111,7 +120,6 @@ class DistributedPipe(nn.Module):
         self.balance = staged.balance
         layout = RankLayout.fit(self.balance, schedule, self.data_parallel, ranks)
         cutting.check_distributable(staged, sharded=bool(shard) and layout.replicas > 1)
-        options.warn_if_time_is_split(module, self.chunks, self.batch_dim)
         with everyone.communicating():
             comm = Communicator(everyone.world, layout)
 
@@ -130,7 +138,7 @@ class DistributedPipe(nn.Module):
         self._placeholder = [nn.Parameter(torch.empty(0, device=self.device))]
         self._check_names_are_free(module)
         self._part = ModelPart(staged, comm, self.device, shard=bool(shard))
-        self._engine = DistributedEngine(self._part)
+        self._engine = DistributedEngine(self._part, self.devices)
         self.training = module.training
         torch_compat.child_slots(self).update(torch_compat.child_slots(self._part.module))
         torch_compat.share_own_tensors(self._part.module, self)
@@ -151,7 +159,8 @@ class DistributedPipe(nn.Module):
             request.state = dataclasses.replace(request.state, grad=False)
             return request
 
-        output = torch_compat.never_compiled(self._engine.evaluate)(prepare)
+        evaluate = partial(torch_compat.never_compiled(self._engine.evaluate), prepare)
+        output = self._checker.explaining(self.balance, evaluate)
         return tree.map_tensors(refusing_backward, output) if torch.is_grad_enabled() else output
 
     def train_step(
@@ -181,7 +190,8 @@ class DistributedPipe(nn.Module):
             request = self._request(inputs, kwargs, target)
             return dataclasses.replace(request, checkpoint=self._checkpoint(), loss=loss)
 
-        loss = torch_compat.never_compiled(self._engine.train)(prepare)
+        train = partial(torch_compat.never_compiled(self._engine.train), prepare)
+        loss = self._checker.explaining(self.balance, train)
         self._part.stale.steps += 1
         if is_scaler:
             norms.spread_overflow(self._part, self._placeholder[0])
@@ -190,11 +200,12 @@ class DistributedPipe(nn.Module):
     def generate(self, *inputs: Any, **kwargs: Any) -> Any:
         """The model's own ``generate``. Every rank of the replica calls it, and gets the result."""
         inputs, kwargs = batches.share_arguments(self._part.comm, "generate", (inputs, kwargs))
-        return generation.generate(self._part, *inputs, **kwargs)
+        run = partial(generation.generate, self._part, *inputs, **kwargs)
+        return self._checker.explaining(self.balance, lambda _: run())  # It splits nothing.
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that ``from_pretrained`` loads, or a LoRA adapter. All ranks call it."""
-        import_module("pipe_adapter.state.pretrained").save_pretrained(self, folder)
+        save_pretrained(self._rank_state(), folder)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradients, and return that norm."""
@@ -208,6 +219,10 @@ class DistributedPipe(nn.Module):
                 "\nBuild it with data_parallel=2 or more, and shard=False."
             )
         self._part.replicas.register_comm_hook(state, hook)
+
+    @property
+    def _checker(self) -> Checker:
+        return self._engine.checker
 
     def _request(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Request:
         if torch_compat.child_slots(self) != torch_compat.child_slots(self._part.module):
@@ -226,10 +241,9 @@ class DistributedPipe(nn.Module):
             )
         chunks, batch = options.parse_count(self.chunks, "chunks"), None
         if comm.position == 0 or any(v is not None for v in (*inputs, *kwargs.values(), target)):
-            batch = microbatch.split((inputs, kwargs, target), chunks, self.batch_dim)
-        seed = draw_seed() if options.parse_rng(self.rng) == "layer" else None
-        state = ThreadState.capture([self.device])
-        return Request(batch, chunks, self.batch_dim, self.schedule, state, seed)
+            batch = Batch((inputs, kwargs, target), self.batch_dim)
+        rng, state = options.parse_rng(self.rng), ThreadState.capture([self.device])
+        return Request(batch, chunks, self.batch_dim, self.schedule, state, rng, bool(self.exact))
 
     def _checkpoint(self) -> Any:
         checkpoint = self.checkpoint if self.training else "never"
@@ -239,12 +253,15 @@ class DistributedPipe(nn.Module):
         layers = [LayerKey(name, name) for name in self._names]
         return options.positions_to_recompute(checkpoint, layers, self.balance)
 
+    def _rank_state(self) -> RankState:
+        return RankState(self._part, self._names, self._placeholder[0])
+
     def _layer_keys(self) -> list[LayerKey]:
         return [LayerKey(name, name) for name in torch_compat.child_slots(self)]
 
     def _settings(self) -> dict[str, Any]:
         names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "rng", "data_parallel")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "exact")}
 
     # As a module.
 

@@ -70,7 +70,9 @@ class Replicated(Single):
                 collected[parameter] = torch.zeros_like(parameter)
         unreached = [p for p in trained if p not in reached and p.grad is None]
         with _as_world(self._group) if self._hook else nullcontext():
+            ddp.require_backward_grad_sync = True
             ddp(collected.get).backward()
+            ddp.require_backward_grad_sync = False
         for parameter in unreached:
             parameter.grad = None
 
@@ -85,6 +87,7 @@ class Replicated(Single):
             self._built = None
             holder = _ParameterHolder([nn.ParameterList(trained)])
             ddp = DistributedDataParallel(holder, process_group=self._group, init_sync=False)
+            ddp.require_backward_grad_sync = False  # A step's own backwards go past it.
             if self._hook is not None:
                 ddp.register_comm_hook(*self._hook)
             self._built = forms, ddp

@@ -2,14 +2,12 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from torch import Tensor, nn
 
-from pipe_adapter._utils.errors import warn
-from pipe_adapter.stage.graph import nodes_behind
-from pipe_adapter.stage.task import Task
+from pipe_adapter.runtime.task import Task
 
 
 class StrayLeaves:
@@ -54,20 +52,3 @@ def _refuse(task: str, leaf: Tensor) -> NoReturn:
         "nor part of this micro-batch. The ranks would not agree on it.\nRegister it "
         "on a layer that uses it, or pass it as a keyword or with the layers' outputs."
     )
-
-
-def warn_of_side_losses(index: int, stage: nn.Module, outputs: Sequence[Tensor]) -> None:
-    kept = {
-        value.grad_fn: f"{type(module).__name__}.{name}"
-        for module in stage.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
-    }
-    for node in nodes_behind(outputs) if kept else ():
-        kept.pop(node, None)
-    for place in kept.values():
-        warn(
-            f"Stage {index} keeps a scalar that needs a gradient in {place}. loss_fn runs on "
-            "another rank, so it cannot add that to the loss. If it should, pass the scalar "
-            "along with the layers' outputs or with pipe_adapter.skip; if not, detach it."
-        )

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipe_adapter._utils.dtensor import local_part
 from pipe_adapter._utils.torch_compat import is_persistent
 from pipe_adapter.distributed.communicator import Communicator
-from pipe_adapter.split.ties import Slot
-from pipe_adapter.stage.snapshot import equality
+from pipe_adapter.model.ties import Slot
+from pipe_adapter.runtime.snapshot import equality
 
 
 class Tie(NamedTuple):
@@ -46,16 +47,6 @@ def find_ties(tensors: Sequence[tuple[Tensor, Sequence[Slot]]], comm: Communicat
             group = comm.world.group("ties", comm.backend, holders[comm.replica])
             ties.append(Tie(names, local, [comm.pp_ranks[p] for p in positions], group))
     return ties
-
-
-def is_sharded(value: Any) -> bool:
-    """Whether ``value`` is a DTensor, without the seconds that importing that class takes."""
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's shard of a DTensor, or any other tensor as it is."""
-    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 @torch.no_grad()

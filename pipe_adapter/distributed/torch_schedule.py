@@ -6,7 +6,7 @@ autograd graph stays apart from that, so a gradient that is None stays None acro
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,10 @@ from torch.distributed import pipelining
 
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.frames import FRAME_DTYPE
-from pipe_adapter.schedules import SPLIT_BACKWARD
+from pipe_adapter.schedules import SPLIT_BACKWARD, Action
 
-
-class Work(Protocol):
-    """What the schedule calls. The first stage gets no frame, and the last gives none."""
-
-    def forward(self, stage: int, microbatch: int, frame: Tensor) -> Tensor | None: ...
-
-    def backward(self, stage: int, microbatch: int, frame: Tensor) -> Tensor | None: ...
-
-    def postponed(self) -> Callable[[], None]:
-        """What the latest backward left for later."""
+Work = Callable[[Action, Tensor | None], Tensor | None]
+"""Performs an action, from frame to frame. The backward for the weights has neither."""
 
 
 class TorchSchedule:
@@ -107,15 +99,23 @@ class _TorchStage(pipelining.PipelineStage):
 
 
 class _Relay:
-    """Leads from the stages, which last, to the work of the current call."""
+    """Leads from the stages, which last, to the work of the current step."""
 
     work: Work
 
     def __init__(self, training: bool) -> None:
         self.training = training
+        self._latest = 0, 0
 
-    def postponed(self) -> Callable[[], None]:
-        return self.work.postponed() if self.training else lambda: None
+    def backward(self, stage: int, microbatch: int, frame: Tensor) -> Tensor | None:
+        self._latest = stage, microbatch
+        return self.work(Action("backward", stage, microbatch), frame)
+
+    def postponed(self) -> Callable[[], Any]:
+        """What the latest backward has left for later."""
+        if not self.training:
+            return lambda: None
+        return partial(self.work, Action("weights", *self._latest), None)
 
 
 class _Shell(nn.Module):
@@ -125,11 +125,11 @@ class _Shell(nn.Module):
         self._stage = stage
 
     def forward(self, frame: Tensor, *, index: Tensor) -> Tensor:
-        work, microbatch = self._relay.work, int(index)
-        result = work.forward(self._stage, microbatch, frame)
+        microbatch = int(index)
+        result = self._relay.work(Action("forward", self._stage, microbatch), frame)
         if self._stage == 0:
             frame = frame.detach().requires_grad_()  # Or torch would see no need for a backward.
-        backward: Any = partial(work.backward, self._stage, microbatch)
+        backward: Any = partial(self._relay.backward, self._stage, microbatch)
         if not self._relay.training:
             backward = partial(_nothing_like, frame.shape)
         return _Handover.apply(frame, [frame.new_zeros(1) if result is None else result], backward)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pipe_adapter._utils import accelerator, torch_compat
+from pipe_adapter._utils.undo import Undo
 from pipe_adapter.distributed.monitor import Monitor, News, hang_up
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -64,7 +65,7 @@ class World:
         self._process = os.getpid()
         self._timeout = torch_compat.timeout_of(dist.group.WORLD)
         self._groups: dict[tuple[Any, ...], Any] = {}
-        self._aborted = False
+        self._aborted = self._timed_out = False
         self._failure: str | None = None
         self._monitor = Monitor(
             dist.new_group(backend="gloo", timeout=self._timeout), self._release
@@ -74,7 +75,8 @@ class World:
         """Start a group for each list of ranks. All ranks ask for all, in the same order."""
         for ranks in members:
             if (key := (purpose, backend, *ranks)) not in self._groups:
-                group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                with _without_watchdog():
+                    group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
                 self._groups[key] = group if self.rank in ranks else None
 
     def group(self, purpose: str, backend: str, ranks: Sequence[int]) -> Any:
@@ -99,7 +101,25 @@ class World:
                 raise
             raise _stopped(self._failure) from error
 
+    @contextmanager
+    def within_timeout(self) -> Iterator[None]:
+        """Abort the GPUs' groups if the block outlasts the timeout, as their watchdog is off."""
+
+        def give_up() -> None:
+            self._timed_out = True
+            self._release(News.LOST)
+
+        timer = threading.Timer(self._timeout.total_seconds(), give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     def _check_not_aborted(self) -> None:
+        if self._timed_out:
+            raise RuntimeError("Timed out waiting for the GPUs' process groups")
         if self._aborted:  # An aborted collective returns as if it had done its work.
             raise RuntimeError("the GPUs' process groups were aborted")
 
@@ -137,6 +157,20 @@ class World:
                     dist.destroy_process_group(group)
         if self._owns_default_group and _worlds.get(dist.group.WORLD or self) is self:
             dist.destroy_process_group()
+
+
+@contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """NCCL's groups read this when they are made. torch allows us to abort only one that has 0.
+
+    With the 1 that torchrun sets, the watchdog would end the process before it could say why.
+    """
+    undo = Undo()
+    try:
+        undo.bind([(os.environ, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")])
+        yield
+    finally:
+        undo.unwind()
 
 
 def _stopped(failure: str) -> RuntimeError:

@@ -6,18 +6,20 @@ batch on dimension 1 and one input is a dummy of length 1. These say where each 
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 from fairseq.models import FairseqEncoder, FairseqIncrementalDecoder
 from fairseq.models.fairseq_encoder import EncoderOut
 from torch import Tensor, nn
 
-from pipe_adapter.batch.microbatch import Chunk
+from pipe_adapter._utils import accelerator
+from pipe_adapter.batch import tree
+from pipe_adapter.batch.markers import Chunk
 from pipe_adapter.fairseq.incremental import DecodingStage, Search
 from pipe_adapter.fairseq.placement import Placement
+from pipe_adapter.model.balance import cut
 from pipe_adapter.pipe import Pipe
-from pipe_adapter.split.balance import cut
-from pipe_adapter.split.devices import physical
 
 _SEARCH = "pipe_adapter.search"
 # Each micro-batch of a step reads all the weights, and with few rows that is most of its time.
@@ -41,7 +43,8 @@ def halves_of(whole: Pipe, encoder_size: int) -> tuple["Encoder", "Decoder"]:
 
 def _pipe(layers: Sequence[nn.Module], placement: Placement, chunks: int) -> Pipe:
     balance, devices = placement
-    return Pipe(nn.Sequential(*layers), balance, devices=devices, chunks=chunks, checkpoint="never")
+    layout = nn.Sequential(*layers), balance
+    return Pipe(*layout, devices=devices, chunks=chunks, checkpoint="never", exact=False)
 
 
 class Encoder(FairseqEncoder):
@@ -73,17 +76,35 @@ class Decoder(FairseqIncrementalDecoder):
         incremental_state: dict[str, Any] | None = None,
     ) -> tuple[Tensor]:
         """The logits of every position, or with ``incremental_state`` those of the last."""
-        source = Chunk(encoder_out.encoder_out, 1), encoder_out.encoder_padding_mask
         if incremental_state is None:
-            logits = self.model((*source, prev_output_tokens))
+            states, padding = encoder_out.encoder_out, encoder_out.encoder_padding_mask
+            logits = self.model((Chunk(states, 1), padding, prev_output_tokens))
         else:
             search = incremental_state.setdefault(_SEARCH, Search())
-            value = (*((None, None) if search.has_begun else source), prev_output_tokens)
-            most = max(len(prev_output_tokens) // _LEAST_ROWS, 1)
-            self._steps.chunks = min(self.model.chunks, most)
-            logits = self._steps(value, run=search.run)
+            logits = self._step(prev_output_tokens, encoder_out, search)
             search.end_step(len(prev_output_tokens))
         return (logits.to(prev_output_tokens.device),)
+
+    def _step(self, tokens: Tensor, encoder_out: EncoderOut, search: Search) -> Tensor:
+        """The logits of the next token."""
+        states, padding = encoder_out.encoder_out, encoder_out.encoder_padding_mask
+        if search.has_begun:  # The attentions have kept what they need of the source.
+            states = padding = None
+        chunks = min(self.model.chunks, len(tokens) // _LEAST_ROWS)
+        if chunks > 1:
+            self._step_pipe.chunks = chunks
+            split_states = None if states is None else Chunk(states, 1)
+            return self._step_pipe((split_states, padding, tokens), run=search.run)
+
+        # With one micro-batch no stages overlap, and a pipe's work for each call and each operator
+        # would be a quarter of so short a step.
+        value: Any = (states, padding, tokens)
+        for stage in self._step_stages:
+            with accelerator.selected(stage.physical_device):
+                value = stage(
+                    tree.map_tensors(methodcaller("to", stage.physical_device), value), search.run
+                )
+        return value
 
     def reorder_incremental_state(self, state: dict[str, Any], new_order: Tensor) -> None:
         if _SEARCH in state:
@@ -93,12 +114,19 @@ class Decoder(FairseqIncrementalDecoder):
     reorder_incremental_state_scripting = reorder_incremental_state
 
     @cached_property
-    def _steps(self) -> Pipe:
+    def _step_stages(self) -> list[DecodingStage]:
         """The same stages, for one token at a time."""
         stages = zip(cut(list(self.model), self.model.balance), self.model.devices, strict=True)
-        stages_left = [stage for stage in stages if not isinstance(stage[0][0], _Holder)]
-        steps = [DecodingStage(layers, physical(device)) for layers, device in stages_left]
-        return _pipe(steps, Placement([1] * len(steps), [d for _, d in stages_left]), 1)
+        return [
+            DecodingStage(layers, device)
+            for layers, device in stages
+            if not isinstance(layers[0], _Holder)
+        ]
+
+    @cached_property
+    def _step_pipe(self) -> Pipe:
+        devices = [stage.device for stage in self._step_stages]
+        return _pipe(self._step_stages, Placement([1] * len(devices), devices), 1)
 
 
 class _BatchFirst(nn.Module):

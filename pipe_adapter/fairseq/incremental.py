@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.undo import with_bindings
 from pipe_adapter.batch import tree
+from pipe_adapter.model.devices import physical
 
 State = dict[str, dict[str, Tensor | None]]
 """An attention's ``incremental_state``. Each tensor has the batch on dimension 0."""
@@ -134,9 +135,10 @@ class DecodingStage(nn.Module):
     def __init__(self, layers: Iterable[nn.Module], device: torch.device) -> None:
         super().__init__()
         # Not as children: they are in place, and the pipe is to leave their shared table alone.
-        self._layers, self._device = tuple(layers), device
+        self._layers = tuple(layers)
+        self.device, self.physical_device = device, physical(device)
 
     def forward(self, value: Any, run: Callable[..., Any]) -> Any:
         for layer in self._layers:
-            value = run(layer, value, self._device)
+            value = run(layer, value, self.physical_device)
         return value

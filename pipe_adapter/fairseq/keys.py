@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from pipe_adapter.keys.renaming import some
-from pipe_adapter.split.balance import cut
+from pipe_adapter.model.balance import cut
 
 _SLOT = re.compile(r"model\.partitions\.(\d+)\.(\d+)\.(.+)")
 _TABLE = re.compile(r"embed_tokens(?:\.\d+)?(?:\.weight)?")

@@ -15,7 +15,7 @@ from pipe_adapter.fairseq.halves import halves_of
 from pipe_adapter.fairseq.patching import Original
 from pipe_adapter.fairseq.placement import Placement, half_placement, whole_placement
 from pipe_adapter.fairseq.settings import as_flag, flag_for
-from pipe_adapter.split.devices import parse_devices
+from pipe_adapter.model.devices import parse_devices
 
 MODULE = "fairseq.model_parallel.models.pipeline_parallel_transformer.model"
 

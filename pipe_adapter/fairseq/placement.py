@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from pipe_adapter.fairseq.settings import as_flag, flag_for
-from pipe_adapter.split.balance import as_list, even_balance, whole_number
+from pipe_adapter.model.balance import as_list, even_balance, whole_number
 
 
 class Placement(NamedTuple):

@@ -18,7 +18,7 @@ from pipe_adapter.fairseq.model import is_pipeline_model
 from pipe_adapter.fairseq.patching import Original
 from pipe_adapter.fairseq.placement import read_numbers
 from pipe_adapter.fairseq.settings import LIST_FLAGS, as_flag, flag_for, is_pipeline_arch
-from pipe_adapter.split.devices import CPU_VARIABLE, gpus_are_cpus
+from pipe_adapter.model.devices import CPU_VARIABLE, gpus_are_cpus
 
 _SECONDS_TO_FINISH_A_BATCH = 10
 _PIPELINE_FLAGS = (*LIST_FLAGS, "pipeline_chunks", "pipeline_checkpoint")

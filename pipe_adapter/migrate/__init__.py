@@ -2,6 +2,7 @@
 
 =============================================  ==================================================
 ``discover``, ``documents``, ``notebook``      find the files, read them and write them back
+``nesting``                                    whether a file is too deep to parse
 ``project``                                    what other files do with this one
 ``program``, ``scopes``, ``flow``, ``parts``   what a name is bound to, and where a value goes
 ``references``                                 where a file names the old libraries

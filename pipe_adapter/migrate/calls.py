@@ -28,6 +28,18 @@ def convert_arguments(flow: Flow, editor: Editor, call: cst.Call, dialect: str) 
                 editor.insert(flow.program.end(value), ")")
 
 
+def pass_inexact(editor: Editor, call: cst.Call) -> None:
+    """Add ``exact=False``, with which the model sees micro-batches as it did in the old Pipes."""
+    program, last = editor.program, call.args[-1]
+    line, column = program.start(last)
+    indent, closing_line = program.lines[line - 1][:column], program.end(call)[0]
+    comma_line = program.line(last.comma) if isinstance(last.comma, cst.Comma) else closing_line
+    if indent.isspace() and comma_line < closing_line:  # Each argument has a line of its own.
+        editor.insert((closing_line, 0), f"{indent}exact=False,\n")
+    else:
+        editor.insert(program.end(last), ", exact=False")
+
+
 def _has_type(flow: Flow, node: Node, kind: str) -> bool:
     match node:
         case cst.Integer():

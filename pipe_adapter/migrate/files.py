@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pipe_adapter.migrate.discover import load
 from pipe_adapter.migrate.documents import Document
-from pipe_adapter.migrate.program import TOO_DEEP, parse, quick_parse
+from pipe_adapter.migrate.nesting import too_deep
+from pipe_adapter.migrate.program import parse, quick_parse
 from pipe_adapter.migrate.project import Project
 from pipe_adapter.migrate.references import mentions_old_pipe
 from pipe_adapter.migrate.report import Remark, Unreadable
@@ -53,4 +54,4 @@ def _rewrite(document: Document, path: Path, project: Project) -> tuple[list[str
             document.lines, replace(outside, names=outside.names | document.hidden_names)
         )
     except RecursionError:
-        raise Unreadable(TOO_DEEP) from None
+        raise too_deep(text) from None

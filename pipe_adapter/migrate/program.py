@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import libcst as cst
 from libcst import metadata
 
+from pipe_adapter.migrate.nesting import check_depth, too_deep
 from pipe_adapter.migrate.report import Unreadable
 from pipe_adapter.migrate.scopes import LinearScopeProvider
 
@@ -23,8 +24,6 @@ Node = cst.CSTNode
 N = TypeVar("N", bound=Node)
 #: A line counted from 1, and a column counted from 0.
 Point = tuple[int, int]
-
-TOO_DEEP = "it is nested too deeply to read. Split up the longest line."
 
 _ASSIGNMENTS = (cst.Assign, cst.AnnAssign, cst.AugAssign)
 _RUNS_LATER = (cst.FunctionDef, cst.Lambda, cst.GeneratorExp)
@@ -45,7 +44,8 @@ class Outside:
 
 def parse(text: str) -> cst.Module:
     try:
-        _python_tree(text)  # Where Python's parser gives up, LibCST's overflows the stack.
+        check_depth(text)
+        _python_tree(text)  # Python allows fewer brackets than that check does.
         return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
         line = min(error.raw_line, text.rstrip().count("\n") + 1)
@@ -70,10 +70,10 @@ def _python_tree(text: str) -> ast.Module | None:
                     symtable.symtable(text, "<source>", "exec")
             return ast.parse(text)
         except (MemoryError, RecursionError):
-            raise Unreadable(TOO_DEEP) from None
+            raise too_deep(text) from None
         except (SyntaxError, ValueError) as error:
             if "too many" in str(error):  # Brackets, or levels of indentation.
-                raise Unreadable(TOO_DEEP, getattr(error, "lineno", 1)) from None
+                raise too_deep(text) from None
             return None
 
 
@@ -126,11 +126,13 @@ class Program:
         self.module = parse(text)
         self.lines = text.split("\n")
         self.outside = outside
+        # This visit comes first because it recurses deeper than the one for positions, which
+        # would turn a RecursionError into a KeyError.
+        self._index = _Index()
+        self.module.visit(self._index)
         wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._spans = wrapper.resolve(metadata.PositionProvider)
         self._scopes = wrapper.resolve(LinearScopeProvider)
-        self._index = _Index()
-        self.module.visit(self._index)
         self._variables: dict[tuple[metadata.Scope, str], _Variable] = {}
 
         scopes = {scope for scope in self._scopes.values() if scope is not None}

@@ -66,6 +66,7 @@ def _go_native(
         raise Doubt(line, "this file builds no pipe, so those that it meets come from elsewhere")
     for call in findings.constructors:
         calls.convert_arguments(flow, editor, call, dialect.name)
+        calls.pass_inexact(editor, call)
     for call in findings.unwraps:
         calls.drop_unwrap(editor, call)
 

@@ -36,7 +36,7 @@ _HOOK = re.compile(r"register_(full_)?(forward|backward)_(pre_)?hook")
 #: What the native Pipe has and an ``nn.Sequential`` lacks. A layer cannot go by these names.
 NATIVE_ATTRIBUTES = (
     *("balance", "batch_dim", "checkpoint", "chunks", "deferred_batch_norm", "devices"),
-    *("clip_grad_norm_", "partitions", "rng", "schedule", "trace", "train_step"),
+    *("clip_grad_norm_", "exact", "partitions", "rng", "schedule", "trace", "train_step"),
 )
 _SAME_ATTRIBUTES = (
     *("buffers", "load_state_dict", "parameters", "zero_grad"),

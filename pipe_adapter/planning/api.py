@@ -8,6 +8,8 @@ from torch import nn
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter.blocks.finding import Blocks
+from pipe_adapter.huggingface.quantization import quantized
+from pipe_adapter.model.layers import Pipeline, is_plain_sequential
 from pipe_adapter.planning.planner import PLANNED, Planner, one_of
 from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import Profiler
@@ -15,8 +17,7 @@ from pipe_adapter.planning.profiling.sequential import SequentialProfiler
 from pipe_adapter.planning.result import Plan
 from pipe_adapter.planning.units import Size
 from pipe_adapter.planning.workload import INFERENCE
-from pipe_adapter.split.layers import Pipeline, is_plain_sequential
-from pipe_adapter.stage import keywords
+from pipe_adapter.runtime import keywords
 
 
 def plan(
@@ -29,6 +30,8 @@ def plan(
     optimizer: str = "adam",
     measure: bool = False,
     blocks: Blocks | None = None,
+    quantization: Any = None,
+    cublas_workspace: Size | None = None,
     **kwargs: Any,
 ) -> Plan:
     """Find the ``balance``, ``chunks`` and ``checkpoint`` with the shortest step that fits.
@@ -54,14 +57,22 @@ def plan(
             ``"momentum"`` for SGD with momentum.
         measure: Run and time the real layers, one at a time, instead of counting FLOPs.
         blocks: The modules that the balance counts, as in ``apply_pipeline``.
+        quantization: Plan a plain model as bitsandbytes will load it: ``"8bit"``, ``"4bit"``,
+            ``"4bit-double"`` or a ``BitsAndBytesConfig``. peft's adapters stay as they are. A
+            model that is quantized already needs none.
+        cublas_workspace: The bytes that cuBLAS takes on each GPU for each thread. None is what
+            it takes on this machine's GPU; with no GPU, Hopper's 32 MiB under a ``memory_limit``
+            of 1 GiB or more.
         kwargs: Keywords for the model or its layers, as the pipe will get them.
 
     Raises:
         ValueError: If nothing fits. It says by how much, and how many stages would do.
     """
     check_torch()
-    profiler = profiler_for(module, sample, kwargs, blocks, bool(measure), schedule)
-    return Planner(profiler, schedule, optimizer).best(stages, memory_limit, chunks)
+    with quantized(module, quantization):
+        profiler = profiler_for(module, sample, kwargs, blocks, bool(measure), schedule)
+        planner = Planner(profiler, schedule, optimizer, cublas_workspace)
+        return planner.best(stages, memory_limit, chunks)
 
 
 def profiler_for(

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
+from pipe_adapter.model.balance import cut
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import Profiler
 from pipe_adapter.planning.result import LayerPlan, Plan, StagePlan
 from pipe_adapter.planning.workload import stage_devices
-from pipe_adapter.split.balance import cut
 
 
 def assemble(
@@ -50,6 +50,8 @@ def assemble(
         _simulated_step=in_unit(problem.simulation(balance, limits).step),
         _module_stages=by_blocks.module_stages(balance) if by_blocks else None,
         _blocks=by_blocks.chosen if by_blocks else None,
+        dtypes=profiler.dtypes,
+        workspaces=workload.workspaces,
     )
 
 

@@ -96,6 +96,11 @@ class LayerCost:
     """The part of ``backward_time`` that a split backward leaves for its weights' half."""
     postponed: int = 0
     """The gradients that a split backward keeps for that half."""
+    pinned: int = 0
+    """The part of ``inner`` that a custom function keeps as an attribute, not as a saved tensor.
+
+    Neither recomputation nor the layer's backward frees it, but only the end of the whole graph.
+    """
     recomputable: bool = True
     """False for the loss, and for a model's own code between its blocks."""
 

@@ -82,16 +82,19 @@ class StageModel:
         kept = set(self._live.received)
         held = _size(kept)
         forward = first = later = snapshots = refilled = refilling = 0
+        pinned_later = sum(layer.cost.pinned for layer in self._layers)
         for index, layer in enumerate(self._layers):
             cost = layer.cost
+            pinned_later -= cost.pinned
             running = held + _size(layer.around - kept) + cost.forward_peak
-            below, again = held + layer.waiting + refilled, 0
+            below, again = held + layer.waiting + refilled + pinned_later, 0
             if index in dropped:
-                held += cost.input_size
+                held += cost.input_size + cost.pinned
                 running += cost.input_size
                 snapshots += layer.snapshot
                 # The second run makes its own outputs, and its own casts of the weights.
                 below += cost.input_size * (1 + cost.writes_input) + cost.cache + layer.sent
+                below += cost.pinned
                 again = below + layer.incoming + cost.forward_peak
                 edge = layer.returned
                 if self._recomputes_early and index == max(dropped):

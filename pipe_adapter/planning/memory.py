@@ -24,7 +24,7 @@ class Memory:
     activations: int
     """What is kept for backward, or in inference the cache, for all micro-batches in flight."""
     temporaries: int
-    """What the peak has beyond the other kinds."""
+    """What the peak has beyond the other kinds, with cuBLAS's workspaces."""
 
 
 class DeviceModel:
@@ -41,6 +41,7 @@ class DeviceModel:
         self._parameters = total_size(held, "parameter", "buffer") + casts
         self._gradients = sum(stage.gradients for stage in stages)
         self._batch = total_size(held, "keyword") + sum(s.batch + s.joined for s in stages)
+        self._workspaces = workload.workspaces
         self._in_transit = sum(stage.in_transit for stage in stages)
 
         optimizer = workload.optimizer
@@ -70,9 +71,9 @@ class DeviceModel:
         activations, working = map(max, zip(*moments, strict=True))
         phases = (working, activations + self._stages[-1].loss_peak, self._gradients + self._update)
         parameters = self._parameters + sum(footprint.snapshots for footprint in footprints)
-        peak = parameters + self._optimizer + self._batch + max(phases)
+        peak = parameters + self._optimizer + self._batch + self._workspaces + max(phases)
         kinds = (parameters, self._gradients, self._optimizer, activations)
-        return Memory(peak, *kinds, temporaries=max(0, peak - sum(kinds)))
+        return Memory(peak, *kinds, temporaries=max(self._workspaces, peak - sum(kinds)))
 
     def _at(self, moment: Moment, footprints: Sequence[Footprint]) -> tuple[int, int]:
         """The activations at ``moment``, and the peak of all that comes and goes in a step."""

@@ -7,7 +7,10 @@ from functools import cache
 from typing import Any
 
 from pipe_adapter._utils import accelerator
+from pipe_adapter.model.balance import Balance, parse_balance
+from pipe_adapter.model.options import parse_count, warn_if_time_is_split
 from pipe_adapter.planning.assembly import assemble
+from pipe_adapter.planning.cublas import default_workspace, parse_workspace
 from pipe_adapter.planning.cuts import best_balance, fewest_devices
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
@@ -16,8 +19,6 @@ from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
 from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, PipelineWorkload, stage_devices
 from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
-from pipe_adapter.split.balance import Balance, parse_balance
-from pipe_adapter.split.options import parse_count, warn_if_time_is_split
 
 PLANNED = (*SCHEDULES, INFERENCE)
 MOST_CHUNKS = 4096
@@ -29,7 +30,9 @@ MemoryLimit = Size | Iterable[Size] | None
 
 
 class Planner:
-    def __init__(self, profiler: Profiler, schedule: str, optimizer: str) -> None:
+    def __init__(
+        self, profiler: Profiler, schedule: str, optimizer: str, workspace: Size | None = None
+    ) -> None:
         self._profiler, self._rows = profiler, profiler.rows
         self._schedule = one_of(PLANNED, schedule, "schedule")
         self._possible = [s for s in SCHEDULES if profiler.is_for_pipe or s not in SPLIT_BACKWARD]
@@ -40,11 +43,17 @@ class Planner:
             )
         self._optimizer = OPTIMIZERS[one_of(OPTIMIZERS, optimizer, "optimizer")]
         self._costs = cache(profiler.costs)
-        self._problems: dict[tuple[str, int], Problem] = {}
+        self._problems: dict[PipelineWorkload, Problem] = {}
+        self._given_workspace = None if workspace is None else parse_workspace(workspace)
+        self._workspace = self._given_workspace or 0
 
     def best(self, devices: int | None, memory_limit: MemoryLimit, chunks: int | None) -> Plan:
         if chunks is not None:
             chunks = _checked_chunks(_real_count(self._rows, parse_count(chunks, "chunks")))
+        if memory_limit is not None:
+            memory_limit = parse_limits(memory_limit, None)
+        if self._given_workspace is None:
+            self._workspace = default_workspace(self._profiler.device, memory_limit or ())
         if devices is None:
             devices, memory_limit = self._fewest(memory_limit, chunks)
         self._check_devices(devices)
@@ -64,14 +73,33 @@ class Planner:
         return assemble(self._profiler, self.problem(beside.chunks), sizes, limits)
 
     def problem(self, chunks: int, schedule: str | None = None) -> Problem:
-        key = (schedule or self._schedule, chunks)
-        if key not in self._problems:
-            foreach = accelerator.has_streams(self._profiler.device)
-            workload = PipelineWorkload(*key, self._optimizer, foreach, self._profiler.is_for_pipe)
+        workload = self._workload(chunks, schedule)
+        if workload not in self._problems:
             costs = self._costs(chunks)
             batch = self._profiler.on_first_stage(workload, costs)
-            self._problems[key] = Problem(costs, workload, batch)
-        return self._problems[key]
+            self._problems[workload] = Problem(costs, workload, batch)
+        return self._problems[workload]
+
+    def _workload(self, chunks: int, schedule: str | None = None) -> PipelineWorkload:
+        return PipelineWorkload(
+            schedule or self._schedule,
+            chunks,
+            self._optimizer,
+            foreach=accelerator.has_streams(self._profiler.device),
+            is_for_pipe=self._profiler.is_for_pipe,
+            cublas_workspace=self._workspace,
+        )
+
+    def _workspaces_grow(self) -> bool:
+        """Whether each micro-batch adds a workspace, so that more of them may need more memory."""
+        return self._workload(2).workspaces > self._workload(1).workspaces
+
+    def _chunk_counts(self, limit: float) -> list[int]:
+        """The counts to try, without those whose workspaces alone would fill ``limit``."""
+        counts = _chunk_counts(self._rows)
+        if not self._workspaces_grow():
+            return counts
+        return [count for count in counts if self._workload(count).workspaces < limit] or [1]
 
     def _solve(self, limits: Sequence[float], chunks: int, schedule: str | None = None) -> Plan:
         problem = self.problem(chunks, schedule)
@@ -105,18 +133,28 @@ class Planner:
         limits = parse_limits(memory_limit, None)
         if len(limits) > 1:
             return len(limits), limits
-        counts = [chunks] if chunks else _chunk_counts(self._rows)
+        (limit,) = limits
+        counts = [chunks] if chunks else self._chunk_counts(limit)
         try:
-            problem = self.problem(counts[-1])  # The smallest micro-batches need the least memory.
+            self.problem(counts[-1])
         except LayerError:
             if len(counts) == 1:
                 raise
-            problem = self.problem(counts[-2])
-        return fewest_devices(problem, limits[0]) or 1, limits
+            counts.pop()
+        # The smallest micro-batches need the least memory, unless each one adds a workspace.
+        problem = self.problem(counts.pop())
+        fewest = fewest_devices(problem, limit)
+        while counts and self._workspaces_grow():
+            bound = fewest_devices(problem, limit + problem.workload.workspaces)
+            if bound is None or (fewest is not None and bound >= fewest):
+                break  # Even with no workspaces, larger micro-batches would do no better.
+            problem = self.problem(counts.pop())
+            fewest = min(filter(None, (fewest, fewest_devices(problem, limit))), default=None)
+        return fewest or 1, limits
 
     def _for_likely_chunks(self, limits: Sequence[float]) -> list[Plan]:
         """Plans from a good count on: for more while memory is short, or fewer if that pays."""
-        counts = _chunk_counts(self._rows)
+        counts = self._chunk_counts(min(limits))
         # In generation a stage's time goes into reading its weights, once for each micro-batch.
         inference = self._schedule == INFERENCE
         wanted = len(limits) if inference else _CHUNKS_PER_CUT * (len(limits) - 1)
@@ -132,6 +170,10 @@ class Planner:
                 plans = plans or [self._solve(limits, fewer.pop())]
             if plans[-1].fits and not plans[-1].checkpoint:
                 break
+        while fewer and self._workspaces_grow() and not any(plan.fits for plan in plans):
+            if _excess(plans[0]) > plans[0].workspaces:
+                break
+            plans.insert(0, self._solve(limits, fewer.pop()))
         while self._profiler.measure and fewer and plans[0].fits:
             plans.insert(0, self._solve(limits, fewer.pop()))
             if plans[0].step > plans[1].step:
@@ -146,12 +188,15 @@ class Planner:
             name = min(fitting, key=lambda plan: plan.step).schedule
             advice = f"It fits with schedule={name!r}. {advice}"
         can_split = chunks_given and nearest.chunks < self._rows
+        other_chunks = "more chunks, " * can_split
+        if chunks_given and _over(stage) <= nearest.workspaces - self._workload(1).workspaces:
+            other_chunks = "another number of chunks (each has a cuBLAS workspace), "
         return (
             f"The model does not fit in {len(limits)} {what}(s): it is over by "
             f"{format_gib(_over(stage))}. With the most compact split, {nearest.balance}, and "
             f"chunks={nearest.chunks}, {what} {index} needs {format_size(stage.memory.peak)} of "
             f"its {format_size(limits[index])}.\n"
-            f"{advice} Or use {'more chunks, ' * can_split}a smaller dtype or a smaller input."
+            f"{advice} Or use {other_chunks}a smaller dtype or a smaller input."
         )
 
 

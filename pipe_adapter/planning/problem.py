@@ -121,6 +121,7 @@ class Problem:
         fixed, gradients, held = (sums[stop] - sums[start] for sums in self._least_sums)
         in_flight = self.workload.in_flight(depth)
         still_flying = min(in_flight, self.workload.chunks - 1)
+        fixed += self.workload.workspaces
         return fixed + max(in_flight * held, gradients + still_flying * held)
 
     def _slice(self, span: StageSpan) -> slice:

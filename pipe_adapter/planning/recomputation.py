@@ -32,7 +32,7 @@ def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
     yield []
     if any(cost.scripted for cost in costs):  # The engine then recomputes nothing in the stage.
         return
-    gains = {i: cost.saved - cost.input_size for i, cost in enumerate(costs) if cost.recomputable}
+    gains = {i: c.saved - c.pinned - c.input_size for i, c in enumerate(costs) if c.recomputable}
     # An earlier layer comes first among equals, since its activations wait the longest.
     order = sorted(
         (index for index, gain in gains.items() if gain > 0),

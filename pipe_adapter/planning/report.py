@@ -31,6 +31,7 @@ def as_json(ours: Plan, theirs: Plan | None) -> dict[str, Any]:
         "layers": [asdict(layer) for layer in ours.layers],
         "alternatives": list(map(_split_as_json, ours.alternatives)),
         "best": ours.best.schedule,
+        "dtypes": list(ours.dtypes),
     }
 
 
@@ -38,4 +39,4 @@ def _split_as_json(plan: Plan) -> dict[str, Any]:
     names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "step", "idle")
     stages = [asdict(stage) | {"fits": stage.fits} for stage in plan.stages]
     placed = {"stages": stages, "devices": plan.devices, "device_map": plan.device_map}
-    return {name: getattr(plan, name) for name in names} | placed
+    return {name: getattr(plan, name) for name in names} | placed | {"workspaces": plan.workspaces}

@@ -67,6 +67,10 @@ class Plan:
     _module_stages: Mapping[str, int] | None = None
     """None for an ``nn.Sequential``, whose modules are its layers."""
     _blocks: str | list[str] | None = None
+    dtypes: tuple[str, ...] = ()
+    """The weights' dtypes, such as ``"bfloat16"`` or ``"4-bit"``, with the commonest first."""
+    workspaces: int = 0
+    """The bytes that each device's ``temporaries`` and ``peak`` include for cuBLAS."""
 
     @property
     def devices(self) -> list[int]:
@@ -191,12 +195,14 @@ def _device_table(plan: Plan) -> list[str]:
             over = format_size(stage.memory.peak - stage.limit)
             overflows.append(f"{what.title()} {index} is over its limit by {over}.")
     call = {"gpipe": "a call and its backward", INFERENCE: "no gradients"}
+    dtypes = f", {' + '.join(plan.dtypes)} weights" if plan.dtypes else ""
     heading = (
         f"{len(plan.stages)} stage(s), {plan.chunks} micro-batch(es), {plan.schedule} "
-        f"({call.get(plan.schedule, 'train_step')}). Memory is in {unit}; redo counts "
+        f"({call.get(plan.schedule, 'train_step')}){dtypes}. Memory is in {unit}; redo counts "
         "recomputed layers."
     )
-    return [heading, "", *_aligned(rows, left=1), *overflows]
+    cublas = f"Each temp includes {format_size(plan.workspaces)} for cuBLAS's workspaces."
+    return [heading, "", *_aligned(rows, left=1), *[cublas] * bool(plan.workspaces), *overflows]
 
 
 def _schedule_table(plan: Plan) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
-from pipe_adapter.split.balance import whole_number
+from pipe_adapter.model.balance import whole_number
 
 
 def partition(costs: Sequence[float], stages: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pipe_adapter.split.balance import as_list
+from pipe_adapter.model.balance import as_list
 
 Size = int | float | str
 

@@ -51,8 +51,22 @@ class PipelineWorkload(NamedTuple):
     optimizer: OptimizerCost
     foreach: bool
     """Whether the optimizer updates all parameters at once, as it does on a GPU."""
-    recomputes_early: bool = True
-    """Whether a stage recomputes while it waits for its gradient."""
+    is_for_pipe: bool = True
+    """False for ``apply_pipeline``, which runs each micro-batch on a thread of its own."""
+    cublas_workspace: int = 0
+    """The bytes that cuBLAS takes on a device for each thread that works there."""
+
+    @property
+    def recomputes_early(self) -> bool:
+        """Whether a stage recomputes while it waits for its gradient."""
+        return self.is_for_pipe
+
+    @property
+    def workspaces(self) -> int:
+        """The bytes in all of cuBLAS's workspaces on one device."""
+        forward_threads = 1 if self.is_for_pipe else self.chunks
+        # train_step keeps each backward in its forward's thread. A plain one runs in autograd's.
+        return self.cublas_workspace * (forward_threads + (self.schedule == "gpipe"))
 
     @property
     def trains(self) -> bool:

@@ -5,7 +5,7 @@ whole list is a valid order, workers cannot deadlock, however the stages share t
 """
 
 from pipe_adapter.schedules.actions import Action, Kind, Schedule
-from pipe_adapter.schedules.orders import forward_only, one_forward_one_backward
+from pipe_adapter.schedules.orders import forward_only
 from pipe_adapter.schedules.registry import SCHEDULES, SPLIT_BACKWARD, check, layout, training
 from pipe_adapter.schedules.simulation import Simulation, StageTimes, simulate
 
@@ -20,7 +20,6 @@ __all__ = [
     "check",
     "forward_only",
     "layout",
-    "one_forward_one_backward",
     "simulate",
     "training",
 ]

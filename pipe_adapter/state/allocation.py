@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import buffer_slots, is_persistent, parameter_slots
 from pipe_adapter._utils.undo import Undo
-from pipe_adapter.blocks.huggingface.empty import complete_empty_model
 from pipe_adapter.blocks.layout import with_descendants
 from pipe_adapter.blocks.pipeline import pipeline_of
+from pipe_adapter.huggingface.empty import complete_empty_model
 from pipe_adapter.keys.renaming import join, some
+from pipe_adapter.model.devices import CPU, physical
 from pipe_adapter.pipe import Pipe
-from pipe_adapter.split.devices import CPU, physical
 
 
 def complete(model: nn.Module, undo: Undo) -> None:

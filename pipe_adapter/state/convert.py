@@ -24,7 +24,7 @@ from pipe_adapter.keys.renaming import (
     with_metadata,
 )
 from pipe_adapter.keys.slots import PARTITIONS, PIPE_KEY
-from pipe_adapter.split.balance import Balance, cut, parse_balance
+from pipe_adapter.model.balance import Balance, cut, parse_balance
 from pipe_adapter.state.names import PlainNames
 from pipe_adapter.state.source import Hints, SourceLayout, read_source
 

@@ -8,18 +8,22 @@
         tensors.pt            the tensors, as the manifest's kind of storage keeps them
 """
 
+import copy
 import json
 import os
 import re
 import shutil
 import sys
+import threading
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from weakref import WeakValueDictionary
 
+from pipe_adapter.keys.renaming import some
 from pipe_adapter.state import checksums
 from pipe_adapter.state.entries import EXTRA, PARTIAL
 from pipe_adapter.state.storage import STORAGES
@@ -53,7 +57,16 @@ class Generation:
         """Return the checksums of the files that the storage wrote."""
         return {name: checksums.of_file(self.folder / name) for name in self._files()[rank::ranks]}
 
-    def finish(self, index: Mapping[str, Any], tensor_sums: Mapping[str, str]) -> None:
+    def finish(
+        self, index: Mapping[str, Any], tensor_sums: Mapping[str, str], unusual: Collection[str]
+    ) -> None:
+        """Write the index, and raise unless a load could read the generation.
+
+        Args:
+            index: The encoded entries.
+            tensor_sums: What :meth:`sum_tensors` returned, on all ranks together.
+            unusual: The names of the tensors whose values are read back as well.
+        """
         if PARTIAL in index and not any(key.startswith("model/") for key in index):
             raise ValueError(
                 "trainable_only=True would save no weights, as no parameter needs a gradient.\n"
@@ -63,6 +76,19 @@ class Generation:
         lines = (f"{json.dumps(key)}: {json.dumps(data)}" for key, data in index.items())
         (self.folder / _INDEX).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
         self.crc32 = {_INDEX: checksums.of_json(index), **dict(sorted(tensor_sums.items()))}
+        self._read_back(unusual)
+
+    def _read_back(self, unusual: Collection[str]) -> None:
+        with _refusing(unusual or ["the tensors"]):
+            tensors = STORAGES[self.storage].open(self.folder)
+        for name in unusual:
+            with _refusing([name]):
+                tensor = in_memory(tensors[name])
+                if not name.startswith(("model/", EXTRA)):
+                    copy.deepcopy(tensor)  # torch 1.13 does this to load an optimizer's state.
+        for key, data in self.read_index().items():
+            with _refusing([key]):
+                decode(data, tensors.__getitem__)
 
     def check_tensors(self, rank: int = 0, ranks: int = 1) -> None:
         with self._reading():
@@ -110,14 +136,31 @@ class Generation:
 
 
 @contextmanager
+def _refusing(names: Collection[str]) -> Iterator[None]:
+    """Report a failure to read back these values as a fault of their type."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise TypeError(
+            f"cannot save {some(list(names))}, as the checkpoint would not load: {reason}.\n"
+            "Use dense tensors and plain values there. The folder's checkpoint is as it was."
+        ) from error
+
+
+@contextmanager
 def new_generation(path: Path, storage: str) -> Iterator[Generation]:
     """Yield an empty generation to fill, which becomes the checkpoint if all goes well."""
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, but a checkpoint is a folder. Use another path.")
     path.mkdir(parents=True, exist_ok=True)
-    with _locked(path, writing=True):
-        _sweep(path)  # A killed save may have left data that takes up the room we need.
+    with _locked(path, writing=True) as nested:
         generation = Generation(path / f"data-{uuid.uuid4().hex[:16]}", storage)
+        # A save or load that this one has interrupted may go on, and still needs its generation.
+        pattern = generation.folder.name if nested else "*"
+        _sweep(path, pattern)  # A killed save may have left data that takes up the room we need.
         try:
             generation.folder.mkdir()
             yield generation
@@ -132,11 +175,11 @@ def new_generation(path: Path, storage: str) -> Iterator[Generation]:
             draft = generation.folder / MANIFEST
             draft.write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
             for written in (*generation.folder.rglob("*"), generation.folder, path):
-                _flush(written)
+                flush(written)
             draft.replace(path / MANIFEST)
-            _flush(path)  # The switch must be on disk before the old data leaves it.
+            flush(path)  # The switch must be on disk before the old data leaves it.
         finally:
-            _sweep(path)
+            _sweep(path, pattern)
 
 
 @contextmanager
@@ -179,15 +222,18 @@ def _read_manifest(path: Path) -> Generation:
     return Generation(path / str(data), str(storage), crc32, int(version))
 
 
-def _sweep(path: Path) -> None:
-    """Remove every generation but the one that the manifest names."""
+def _sweep(path: Path, pattern: str) -> None:
+    """Remove the generations that match ``pattern``, except the one that the manifest names."""
+    # The list comes first, so that it lacks any generation that a signal handler saves from now on.
+    entries = list(path.glob(pattern))
     current = _read_manifest(path).folder if (path / MANIFEST).exists() else None
-    for entry in path.iterdir():
+    for entry in entries:
         if _GENERATION.fullmatch(entry.name) and entry != current:
             shutil.rmtree(entry, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of files, is on disk."""
     if path.is_file():
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -200,18 +246,40 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
+@dataclass
+class _Lock:
+    """A folder's lock, which the nested saves and loads of one thread share."""
+
+    file: IO[bytes] | None = None
+    operation: int = 0
+
+
+# By thread and folder. The values are weak, since an interrupt may skip the removal of one.
+_locks: WeakValueDictionary[tuple[int, Path], _Lock] = WeakValueDictionary()
+
+
 @contextmanager
-def _locked(path: Path, *, writing: bool) -> Iterator[None]:
-    """Make saves take turns, as when every DDP replica saves, so none sweeps another's data."""
-    lock = path / ".lock"
-    if sys.platform == "win32" or not (writing or lock.exists()):
-        yield
-        return
-    with lock.open("ab" if writing else "rb") as file:
-        with suppress(OSError):  # Some cluster file systems have no locks.
-            fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Closing is not enough if a child was forked meanwhile.
-                fcntl.flock(file, fcntl.LOCK_UN)
+def _locked(path: Path, *, writing: bool) -> Iterator[bool]:
+    """Make saves take turns, as when every DDP replica saves, so none sweeps another's data.
+
+    Yields whether the call is nested in another save or load of this folder on the same thread, as
+    that of a signal handler may be. It then shares the outer call's lock, which it cannot wait for.
+    """
+    key, lock_file = (threading.get_ident(), path.resolve()), path / ".lock"
+    nested = key in _locks
+    with ExitStack() as stack:
+        if not nested:
+            stack.callback(_locks.pop, key, None)
+        lock = _locks.setdefault(key, _Lock())
+        if sys.platform != "win32" and (writing or lock_file.exists()):
+            if lock.file is None or lock.file.closed:
+                file = stack.enter_context(lock_file.open("ab" if writing else "rb"))
+                stack.callback(_flock, file, fcntl.LOCK_UN)  # A forked child may keep it open.
+                lock.file, lock.operation = file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH
+            _flock(lock.file, lock.operation)  # An outer call may still be waiting for the lock.
+        yield nested
+
+
+def _flock(file: IO[bytes], operation: int) -> None:
+    with suppress(OSError):  # Some cluster file systems have no locks.
+        fcntl.flock(file, operation)

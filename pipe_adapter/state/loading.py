@@ -53,7 +53,7 @@ class Loader:
         self._back_up(changing)
         allocation.allocate(names.model, list(filter(is_meta, changing.values())), self._undo)
         values = {**(live if partial else {}), **self._readable(saved, live)}
-        names.model.load_state_dict(names.to_own(with_metadata(values, under(entries, "module/"))))
+        _load_strictly(names.model, names.to_own(with_metadata(values, under(entries, "module/"))))
         self._undo.later(self._unloaded.update, set(self._unloaded))
         self._unloaded.difference_update(changing)
 
@@ -88,6 +88,24 @@ class Loader:
         at_risk &= {key for key, value in values.items() if not is_meta(value)}
         values |= on_cpu({key: values[key] for key in at_risk}, copy_all=True)
         self._undo.later(_restore, model, with_metadata(values, metadata_of(live)))
+
+
+def _load_strictly(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Load ``state``, and accept a key that no layer reads if the model has its value already.
+
+    A 4-bit layer of bitsandbytes puts its scales in its state dict, but does not take them back.
+    """
+
+    def accept_unchanged(module: nn.Module, keys: Any) -> None:
+        live = module.state_dict() if keys.unexpected_keys else {}
+        for key in set(keys.unexpected_keys) & live.keys() & state.keys():
+            both = live[key], state[key]
+            if all(isinstance(v, Tensor) for v in both) and both[0].cpu().equal(both[1].cpu()):
+                keys.unexpected_keys.remove(key)
+
+    # A ScriptModule overrides this method with one that refuses.
+    with nn.Module.register_load_state_dict_post_hook(model, accept_unchanged):
+        model.load_state_dict(state)
 
 
 def _restore(model: nn.Module, backup: Mapping[str, Any]) -> None:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pipe_adapter._utils.dtensor import local_part
+from pipe_adapter.keys.renaming import some
 from pipe_adapter.state.checksums import check_archive
 from pipe_adapter.state.dcp_storage import DcpStorage
 from pipe_adapter.state.stored import StoredTensor
@@ -28,6 +30,11 @@ class TorchStorage:
     """One ``torch.save`` file that holds a flat dict of tensors and nothing else."""
 
     def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        if shards := [name for name, t in tensors.items() if local_part(t).shape != t.shape]:
+            raise TypeError(
+                f"cannot save {some(shards)}: this process holds only a shard of each.\n"
+                "Save a model that FSDP has sharded with torch.distributed.checkpoint."
+            )
         write_torch(folder / "tensors.pt", on_cpu(dict(tensors), copy_all=False))
 
     def open(self, folder: Path) -> Mapping[str, Tensor]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipe_adapter._utils.dtensor import sharded_like
 from pipe_adapter.batch import tree
-from pipe_adapter.distributed.loading import sharded_like
 
 _DESCRIBING = {Tensor.size, Tensor.dim, Tensor.numel}
 _DESCRIPTIONS = {Tensor.shape, Tensor.dtype, Tensor.ndim}
@@ -45,7 +45,15 @@ def for_copying(value: Any) -> Any:
 
 def in_memory(value: Any) -> Any:
     """Return ``value`` with tensors that need no file, in place of stored and mapped ones."""
-    return copy.deepcopy(value)
+    clones: dict[int, Tensor] = {}
+
+    def clone_sparse(tensor: Tensor) -> Tensor:  # torch cannot deep-copy a compressed layout.
+        if tensor.layout != torch.strided:
+            clones[id(tensor)] = tensor.clone()
+        return tensor
+
+    tree.map_tensors(clone_sparse, value)
+    return copy.deepcopy(value, clones)
 
 
 class _ReadOnUse(Tensor):

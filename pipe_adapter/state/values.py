@@ -16,7 +16,10 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from pipe_adapter._utils.dtensor import local_part
 
 
 def on_cpu(value: Any, *, copy_all: bool) -> Any:
@@ -46,7 +49,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         while name in tensors:  # The keys 1 and "1" of one dict are spelt alike.
             name += "'"
-        tensors[name] = value
+        tensors[name] = _storable(value, name)
         return {"tensor": name}
     if isinstance(value, numbers.Integral):
         return int(value)
@@ -73,6 +76,29 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         "objects.\nKeep it as tensors, arrays, numbers, strings or bytes, in lists, tuples and "
         "dicts; for an object, that is often its state_dict()."
     )
+
+
+def _storable(tensor: Tensor, name: str) -> Tensor:
+    """Return a subclass's data as a plain tensor, since torch's safe loader refuses the class."""
+    if tensor.is_meta or is_lazy(tensor):
+        raise ValueError(f'cannot save "{name}": it has no values yet. Fill it, or leave it out.')
+    if tensor.is_nested:
+        raise TypeError(f'cannot save "{name}": it is a nested tensor. Save its unbind() instead.')
+    # A class with its own __torch_dispatch__, such as DTensor, keeps its data in other tensors.
+    wraps_data = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if wraps_data or type(tensor) in (Tensor, nn.Parameter):
+        return tensor
+    return Tensor.as_subclass(tensor, Tensor)
+
+
+def unusual_tensors(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Name the tensors that torch may write but not read: sparse, quantized and wrapper ones."""
+    parts = {name: local_part(tensor.detach()) for name, tensor in tensors.items()}
+    return [
+        name
+        for name, part in parts.items()
+        if type(part) is not Tensor or part.layout != torch.strided or part.is_quantized
+    ]
 
 
 def decode(data: Any, tensor: Callable[[str], Any]) -> Any:

@@ -18,22 +18,23 @@ _verifying = threading.Lock()
 
 def _patch_pipes(module: ModuleType, *_: object) -> None:
     def call(pipe: Any, inputs: Any, kwargs: Any) -> None:
-        _verify_once(pipe, inputs, kwargs, step=False)
+        _verify_once(pipe, inputs, kwargs)
 
-    def step(pipe: Any, *inputs: Any, **kwargs: Any) -> None:
-        _verify_once(pipe, inputs, kwargs, step=True)
+    def step(pipe: Any, inputs: Any, kwargs: Any, target: Any, loss: Any) -> None:
+        _verify_once(pipe, inputs, kwargs, target, loss)
 
-    _precede(module.Pipe, _forward=call, train_step=step)
+    _precede(module.Pipe, _forward=call, _train_step=step)
 
 
 def _patch_models(module: ModuleType, *_: object) -> None:
-    def call(pipeline: Any, function: Any, inputs: Any, kwargs: Any) -> None:
-        if module.active.forward_pass is None:  # Else it is a step of generate or train_step.
-            _verify_once(pipeline.model, inputs, kwargs, step=False)
+    def call(pipeline: Any, model: Any, function: Any, inputs: Any, kwargs: Any) -> None:
+        if (
+            module.active.model is None and module.running_in(pipeline) is None
+        ):  # Else it is part of a call.
+            _verify_once(model, inputs, kwargs)
 
-    def step(pipeline: Any, model: Any, inputs: Any, kwargs: Any, *loss: Any) -> None:
-        names = ("target", "loss_fn", "loss_weight", "loss_reduction")
-        _verify_once(model, inputs, {**kwargs, **dict(zip(names, loss, strict=False))}, step=True)
+    def step(pipeline: Any, model: Any, *given: Any) -> None:
+        _verify_once(model, *given)
 
     _precede(module.BlockPipeline, forward=call, train_step=step)
 
@@ -55,20 +56,22 @@ def _precede(cls: type, **checks: Callable[..., None]) -> None:
         setattr(cls, name, preceded(getattr(cls, name), check))
 
 
-def _verify_once(model: Any, inputs: Any, kwargs: dict[str, Any], *, step: bool) -> None:
+def _verify_once(
+    model: Any, inputs: Any, kwargs: Any, target: Any = None, loss: Any = None
+) -> None:
+    step = loss is not None
     # A script may evaluate before it trains, which says nothing of its training.
     trains = model.training and import_module("torch").is_grad_enabled()
     kind, done = (step, trains), _done.setdefault(model, set())
     api = import_module("pipe_adapter.verification.api")
-    is_nested = import_module("pipe_adapter.stage.task").current.task is not None
+    is_nested = import_module("pipe_adapter.runtime.task").current.task is not None
     if kind in done or is_nested or not _verifying.acquire(blocking=False):
         return
     use = "train_step" if step else "call" if trains else "evaluation"
     what = f"{type(model).__name__}'s first {use}"
     try:
         done.add(kind)
-        call = api.read_step(inputs, kwargs) if step else api.Invocation(inputs, kwargs)
-        api.check(api.subject_of(model), call)
+        api.compare(model, inputs, kwargs, target, loss)
         outcome = f"{what} gives the plain model's numbers."
     except api.VerificationError:
         raise

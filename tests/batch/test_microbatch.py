@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from pipe_adapter import Chunk, NoChunk, Pipe, generate_square_subsequent_mask
+from pipe_adapter import Chunk, NoChunk, NotSplitWarning, Pipe, generate_square_subsequent_mask
 from pipe_adapter.batch import microbatch, tree
-from tests.support import ONE_WORKER, WORKER_EACH, Do, Watch, layouts, modes, printed
+from tests.support import WORKER_EACH, Do, Watch, assert_all_split, layouts, modes
 
 Pair = namedtuple("Pair", "left right")
 
@@ -47,7 +47,7 @@ def test_join_undoes_split(data, rows, chunks, dim):
     value = (data.draw(tensor), data.draw(nested(tensor | st.sampled_from([None, 3, "text"]))))
     split = microbatch.split(value, chunks, dim)
     assert_close([piece[0] for piece in split.pieces], list(value[0].chunk(chunks, dim)))
-    joined = microbatch.join(split.pieces, dim, split.rows, split.dims)
+    joined = split.join(split.pieces)
     assert repr(joined) == repr(value)
 
 
@@ -74,7 +74,9 @@ def test_several_inputs_and_other_values_go_to_the_first_layer():
     log = []
     first = Do(lambda x, n, none, extra, log: log.append(len(x)) or x * n + extra["y"] * extra["t"])
     x, y = torch.randn(2, 6, 3)
-    output = through(first, nn.Identity())(x, 2, None, {"y": y, "t": torch.tensor(3.0)}, log)
+    output = through(first, nn.Identity(), exact=False)(
+        x, 2, None, {"y": y, "t": torch.tensor(3.0)}, log
+    )
     assert_close(output, x * 2 + y * 3)
     assert log == [2, 2, 2]
 
@@ -91,8 +93,9 @@ def test_time_major_attention():
     pipe = Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4, batch_dim=1)
     output = pipe(x, src_mask=NoChunk(mask), src_key_padding_mask=Chunk(padding, 0))
     assert_close(output, model[1](model[0](x, mask, padding), mask, padding))
-    with pytest.warns(UserWarning, match="batch_first=False.*batch_dim=1"):
-        Pipe(model, [1, 1], devices=ONE_WORKER, chunks=4)
+    assert_all_split(pipe)
+    with pytest.warns(NotSplitWarning):  # Dimension 0 is the time.
+        assert_close(Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4)(x), model(x))
 
 
 def test_a_view_that_works_on_the_batch_works_on_a_microbatch():
@@ -101,16 +104,22 @@ def test_a_view_that_works_on_the_batch_works_on_a_microbatch():
 
 
 @pytest.mark.parametrize("other", [1, 5, 16])
-def test_inputs_that_disagree_on_the_batch_size(other):
+def test_unchecked_inputs_that_disagree_on_the_batch_size(other):
     with pytest.raises(ValueError, match=rf"8 \(.*{other} \(.*\n.*NoChunk.*Chunk.*batch_dim"):
-        through(Do(torch.add))(torch.ones(8, 2), torch.ones(other, 2))
+        through(Do(torch.add), exact=False)(torch.ones(8, 2), torch.ones(other, 2))
 
 
-def test_a_mask_as_long_as_the_batch_gets_the_advice_too():
-    pipe = through(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
-    with pytest.raises((RuntimeError, AssertionError)) as caught:
-        pipe(torch.randn(8, 8, 4), src_mask=generate_square_subsequent_mask(8))
-    assert "src_mask was split with the batch. If it is a mask, use NoChunk" in printed(caught)
+def test_a_tensor_without_the_batchs_rows_goes_whole():
+    pipe, x, row = through(Do(torch.add)), torch.randn(8, 2), torch.randn(1, 2)
+    assert_close(pipe(x, row), x + row)
+    assert_all_split(pipe)
+
+
+@pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+def test_a_mask_as_long_as_the_batch():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    x, mask = torch.randn(8, 8, 4), generate_square_subsequent_mask(8)
+    assert_close(through(layer, nn.Identity())(x, src_mask=mask), layer(x, mask))
 
 
 def test_bad_marks():
@@ -123,13 +132,18 @@ def test_bad_marks():
 @modes
 def test_marked_inputs_that_come_out_again_are_as_they_went_in(checkpoint, lazy):
     x, mask, time_major = torch.randn(8, 2), torch.randn(5, 5), torch.randn(3, 8)
-    pipe = through(Do(lambda *v: v), nn.Identity(), devices=["cpu", lazy], checkpoint=checkpoint)
+    pipe = through(
+        Do(lambda *v: v), nn.Identity(), devices=["cpu", lazy], checkpoint=checkpoint, exact=False
+    )
     output = pipe(x, NoChunk(mask), Chunk(time_major, 1))
     assert_close(tree.map_tensors(torch.Tensor.cpu, output), (x, mask, time_major))
 
 
-def test_scalars_stack():
-    assert through(Do(torch.sum))(torch.arange(7.0)).tolist() == [1, 5, 9, 6]
+def test_a_scalar_is_the_plain_models_and_unchecked_ones_stack():
+    pipe, x = through(Do(torch.sum)), torch.arange(7.0)
+    assert pipe(x).tolist() == 21
+    assert_all_split(pipe)
+    assert through(Do(torch.sum), exact=False)(x).tolist() == [1, 5, 9, 6]
 
 
 @pytest.mark.parametrize(
@@ -142,22 +156,27 @@ def test_scalars_stack():
     ],
 )
 def test_outputs_that_cannot_be_joined(last, advice):
+    x = torch.ones(7, 3)
+    with pytest.warns(NotSplitWarning):
+        assert_close(through(nn.Identity(), Do(last))(x), last(x))
     with pytest.raises(ValueError, match=advice):
-        through(Do(last))(torch.ones(7, 3))
+        through(Do(last), exact=False)(x)
 
 
-def test_an_output_with_its_batch_elsewhere_warns():
-    with pytest.warns(UserWarning, match="seems to be on another"):
-        through(Do(torch.t))(torch.ones(8, 3))
+def test_an_output_with_its_batch_elsewhere_is_joined_there():
+    pipe, x = through(Do(torch.t)), torch.randn(8, 3)
+    assert_close(pipe(x), x.t())
+    assert_all_split(pipe)
 
 
 @layouts
 @modes
 @pytest.mark.parametrize("tracked", [False, True])
-def test_a_first_layer_may_write_to_its_input(devices, checkpoint, tracked):
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_first_layer_may_write_to_its_input(devices, checkpoint, tracked, exact):
     layers = nn.Flatten(), nn.ReLU(inplace=True), nn.Linear(3, 3), Watch(id)
     x = torch.randn(8, 3, requires_grad=tracked)
-    pipe = through(*layers, devices=devices, checkpoint=checkpoint)
+    pipe = through(*layers, devices=devices, checkpoint=checkpoint, exact=exact)
     ours, theirs = (
         torch.autograd.grad(model(x * 1).square().sum(), layers[2].weight)
         for model in (pipe, nn.Sequential(*layers))

@@ -17,10 +17,18 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils import _pytree
 
-from pipe_adapter import Chunk, NoChunk, Pipe, PreChunked
+from pipe_adapter import Chunk, NoChunk, NotSplitWarning, Pipe, PreChunked, explain
 from pipe_adapter.batch import tree
 from pipe_adapter.compat import FairscalePipe, TorchPipe
-from tests.support import WORKER_EACH, Do, assert_same_gradients, modes, pair
+from tests.support import (
+    WORKER_EACH,
+    Do,
+    assert_all_split,
+    assert_same_gradients,
+    modes,
+    needs_torch,
+    pair,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -72,7 +80,9 @@ HOLDERS = [dict, Frozen, Wrapping, Registered, UserDict, lambda x: MappingProxyT
 def test_mappings_and_pytrees_are_split_and_joined_and_left_as_they_were(holder):
     x, seen = torch.randn(7, 2, requires_grad=True), []
     batch = holder(x=x)
-    output = through(Do(lambda b: seen.append(type(b)) or holder(x=b["x"].sin())))(batch)
+    output = through(Do(lambda b: seen.append(type(b)) or holder(x=b["x"].sin())), exact=False)(
+        batch
+    )
     assert batch["x"] is x
     assert seen[:4] == [type(batch)] * 4
     assert_close(torch.autograd.grad(output["x"].sum(), x)[0], x.cos())
@@ -88,12 +98,12 @@ def test_a_list_with_an_item_for_each_row():
     pipe = through(Do(lambda x, lengths: x * torch.tensor(lengths[: len(x)])[:, None]))
     x, lengths = torch.randn(7, 2), [3, 1, 4, 1, 5, 9, 2]
     assert_close(pipe(x, Chunk(lengths)), x * torch.tensor(lengths)[:, None])
-    pipe(x, NoChunk(lengths))
-    with pytest.warns(UserWarning, match=r"Chunk\(.*NoChunk") as caught:
-        pipe(x, lengths)
-    assert len(caught) == 1
+    assert_all_split(pipe)
+    assert_close(pipe(x, lengths), x * torch.tensor(lengths)[:, None])
+    with pytest.warns(NotSplitWarning, match="depends on how the batch is cut"):
+        assert_close(pipe(x, NoChunk(lengths)), x * torch.tensor(lengths)[:, None])
     with pytest.raises(ValueError, match=r"7 \(dimension 0.*6 \(a list\)"):
-        pipe(x, Chunk(lengths[1:]))
+        through(nn.Identity(), exact=False)(x, Chunk(lengths[1:]))
 
 
 @pytest.mark.parametrize("count", [5, 6, 12])
@@ -103,8 +113,10 @@ def test_images_of_different_sizes(count):
     assert_close(through(pool)(Chunk(images)), pool(images))
     each = Do(lambda images: [image.sin() for image in images])
     assert_close(through(each)(Chunk(images)), each(images))
-    with pytest.warns(UserWarning, match="images.*Chunk.*NoChunk"):
-        through(Do(lambda images: images[0]))(images)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotSplitWarning)
+        assert_close(through(pool)(images), pool(images))
+        assert_close(through(Do(lambda images: images[0]))(images), images[0])
 
 
 def test_fields_in_a_list_are_not_taken_for_rows():
@@ -112,7 +124,7 @@ def test_fields_in_a_list_are_not_taken_for_rows():
     features = [x, x[:, :2].contiguous()]
     assert_close(through(nn.Identity())(features), features)
     output = through(Do(lambda x: [x.flatten(0, 1), x.sum()]))(x)
-    assert [part.shape for part in output] == [(24, 4), (4,)]
+    assert_close(output, [x.flatten(0, 1), x.sum()])
 
 
 def test_a_list_of_values_for_each_row_is_joined():
@@ -122,8 +134,8 @@ def test_a_list_of_values_for_each_row_is_joined():
 def test_an_object_that_holds_the_batch():
     graphs = [SimpleNamespace(nodes=torch.randn(n, 2)) for n in (3, 5)]
     pipe = through(Do(lambda graph: graph.nodes.sum(0, keepdim=True)))
-    with pytest.warns(UserWarning, match="PreChunked"):
-        pipe(graphs[0])
+    assert_close(pipe(graphs[0]), graphs[0].nodes.sum(0, keepdim=True))
+    assert explain(pipe).chunks == 1
     assert_close(pipe(PreChunked(graphs)), [g.nodes.sum(0, keepdim=True) for g in graphs])
 
 
@@ -180,19 +192,21 @@ def test_a_last_recurrent_layers_state(depth):
     layer, x = nn.GRU(3, 5, depth, batch_first=True), torch.randn(8, 4, 3)
     pipe = Pipe(nn.Sequential(nn.Identity(), layer), [1, 1], devices=WORKER_EACH, chunks=4)
     assert_close(pipe(x), layer(x))
+    assert_all_split(pipe)
 
 
 @pytest.mark.parametrize(
-    "last", [lambda x: x[None], lambda x: x.mean(0), lambda x: x.sum().view(1), lambda x: x.T @ x]
+    "last", [lambda x: x.mean(0), lambda x: x.std().view(1), lambda x: x.T @ x]
 )
-def test_an_output_with_no_batch_warns(last):
-    with pytest.warns(UserWarning, match="joined on dimension 0"):
-        through(Do(last))(torch.randn(8, 3))
+def test_an_output_with_no_batch_runs_whole(last):
+    x = torch.randn(8, 3)
+    with pytest.warns(NotSplitWarning):
+        assert_close(through(Do(last))(x), last(x))
 
 
-def test_outputs_whose_rows_are_flattened_or_selected_do_not():
+def test_outputs_whose_rows_are_flattened_selected_or_moved_stay_split():
     x = torch.arange(21.0).view(7, 3)
-    for last in (torch.flatten, lambda x: x[x % 4 == 0]):
+    for last in (torch.flatten, lambda x: x[x % 4 == 0], lambda x: x[None]):
         assert_close(through(Do(last))(x), last(x))
 
 
@@ -220,10 +234,13 @@ def test_objects_with_sizes_of_their_own():
 
     x = torch.randn(8, 2)
     assert through(Do(lambda x: Shaped(x, x.shape)))(x).shape == x.shape
-    with pytest.warns(UserWarning, match="batch_size is a micro-batch's"):
-        through(Do(lambda x: SimpleNamespace(x=x, batch_size=len(x))))(x)
+    with pytest.warns(NotSplitWarning, match="cannot be joined"):
+        assert through(Do(lambda x: SimpleNamespace(x=x, batch_size=len(x))))(x).batch_size == 8
+    normal = Do(lambda x: distributions.MultivariateNormal(x, torch.eye(2)))
+    with pytest.warns(NotSplitWarning):
+        assert_close(through(normal)(x).log_prob(x.sin()), normal(x).log_prob(x.sin()))
     with pytest.raises(ValueError, match="Return their parameters"):
-        through(Do(lambda x: distributions.MultivariateNormal(x, torch.eye(2))))(x)
+        through(normal, exact=False)(x)
 
 
 class Remember(nn.Module):
@@ -245,8 +262,10 @@ class Remember(nn.Module):
 )
 def test_a_cache_of_ones_own(make, store):
     pipe, x = through(Remember(store), chunks=2).eval(), torch.randn(4, 3)
-    with pytest.raises(RuntimeError, match=r"keyword 'cache'.*\n.*PreChunked"):
-        pipe(x, cache=make())
+    ours, theirs = make(), make()
+    with pytest.warns(NotSplitWarning, match="changes.*cache"):
+        assert_close(pipe(x, cache=ours), store(x, theirs))
+    assert repr(ours) == repr(theirs)
     assert_close(pipe(x, cache=PreChunked([make(), make()])), x)
 
 
@@ -312,7 +331,7 @@ parts = st.tuples(st.sampled_from(list(MARKS)), st.lists(st.sampled_from(HOLDERS
     st.sampled_from(LOSSES),
     st.integers(0, 1000),
 )
-def test_the_plain_models_result_or_a_warning(sizes, chunks, forms, loss_fn, seed):
+def test_the_plain_models_result(sizes, chunks, forms, loss_fn, seed):
     torch.manual_seed(seed)
     x, y = torch.randn(2, sum(sizes), 4, 3, dtype=torch.float64)
     labels = torch.randint(3, x.shape[:2]).masked_fill(torch.rand(x.shape[:2]) < 0.6, -100)
@@ -345,9 +364,10 @@ def test_the_plain_models_result_or_a_warning(sizes, chunks, forms, loss_fn, see
     for (leaf, value), now in zip(before, leaves(batch), strict=True):
         assert now is leaf
         assert_close(getattr(leaf, "tensor", leaf), getattr(value, "tensor", value))
-    if caught:
-        assert loss_fn is LOSSES[-1] or forms[2][0] == "list", caught[0]
-        return
+    assert all(warning.category is NotSplitWarning for warning in caught)
+    has_list = any(form[0] == "list" for form in forms)  # Its items may have any sizes.
+    is_hidden = has_list or bool((labels < 0).all(1).any())  # A row of padding shows nothing.
+    assert not caught or loss_fn is LOSSES[-1] or is_hidden, str(caught[0].message)
     expected = loss_fn(plain(x * scale + y), labels)
     assert_close(loss, expected, equal_nan=True)
     if not expected.isnan():
@@ -359,3 +379,17 @@ def leaves(value):
     found = []
     tree.map_leaves(lambda leaf: found.append(leaf) or leaf, value, objects=False)
     return found
+
+
+@needs_torch(2, 3)
+def test_a_pytree_class_that_flattens_to_temporaries():
+    class Pair:
+        def __init__(self, first, second):
+            self.first, self.second = first, second
+
+    torch.utils._pytree.register_pytree_node(
+        Pair, lambda p: ([[p.first], [p.second + 0]], None), lambda c, _: Pair(c[0][0], c[1][0])
+    )
+    pairs = [Pair(torch.tensor(2 * i), torch.tensor(2 * i + 1)) for i in range(9)]
+    assert tree.tensors(pairs) == list(range(18))
+    assert tree.tensors(tree.map_tensors(torch.neg, pairs)) == list(range(0, -18, -1))

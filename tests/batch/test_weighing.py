@@ -3,6 +3,7 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,9 +15,11 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pipe_adapter import Chunk, Pipe, PreChunked
+from pipe_adapter import Chunk, NotSplitWarning, Pipe, PreChunked, explain
 from pipe_adapter._utils.checks import DeviceChecks
+from pipe_adapter._utils.torch_compat import TORCH_VERSION
 from pipe_adapter.batch import microbatch
+from pipe_adapter.batch.loss import LossOptions, LossRule
 from pipe_adapter.batch.weighing import BatchLoss, ReplicaGroup
 from pipe_adapter.compat import FairscalePipe, GPipe
 from tests.support import PATIENCE, WORKER_EACH, Do, assert_same_gradients, needs_torch, pair
@@ -49,10 +52,15 @@ def inputs(rows=7):
     return torch.randn(rows, 3, 4, dtype=torch.float64)
 
 
-def check(loss_fn, target, whole=None, **options):
-    pipe, plain = pair(layers(), [2, 1], devices=WORKER_EACH, chunks=4)
-    x = inputs(options.pop("rows", 7))
-    loss = pipe.train_step(x, target=target, loss_fn=loss_fn, **options)
+def check(loss_fn, target, whole=None, *, kind=Pipe, holds_all=False, **options):
+    """Without ``holds_all``, each micro-batch must get a backward of its own."""
+    model, x = layers(), inputs(options.pop("rows", 7))
+    plain, pipe = copy.deepcopy(model), kind(model, [2, 1], devices=WORKER_EACH, chunks=4)
+    with (
+        pytest.warns(NotSplitWarning, match="holds the activations") if holds_all else nullcontext()
+    ):
+        loss = pipe.train_step(x, target=target, loss_fn=loss_fn, **options)
+    assert (explain(pipe).split, explain(pipe).holds_all) == ([""], holds_all)
     expected = (whole or loss_fn)(plain(x), target)
     expected.backward()
     assert_close(loss, expected.reshape(()), equal_nan=True)
@@ -185,15 +193,45 @@ LOSSES = {
 }
 
 
-# torch 2.3 and older hide tensor[index] from a function mode, so there these warn.
-INDEXING = ("labels selected", "values selected", "selected by hand", "row by row")
+# These are taken once, of the whole output. All others keep a backward for each micro-batch.
+TAKEN_WHOLE = {
+    "values selected",
+    "selected by hand",
+    "sum and mean",
+    "sum and penalty",
+    "declared mean",
+    "skips padding",
+    "own predictions",
+}
+if TORCH_VERSION < (2, 10):  # A function mode does not see tensor[index] there.
+    TAKEN_WHOLE.add("labels selected")
+# A dialect checks the loss on the first micro-batch, whose padding shows nothing of these.
+HIDDEN_BY_PADDING = {
+    "only classes of weight 0",
+    "sum over its rows",
+    "sum times 1 / rows",
+    "sum over its size",
+}
+kinds = pytest.mark.parametrize("kind", [Pipe, GPipe])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[needs_torch(2, 10)] * (n in INDEXING)) for n in LOSSES]
-)
-def test_a_loss_is_weighed_by_what_it_does(name):
-    check(*LOSSES[name])
+@kinds
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_is_weighed_by_what_it_does(name, kind):
+    is_hidden = kind is not Pipe and name in HIDDEN_BY_PADDING
+    check(*LOSSES[name], kind=kind, holds_all=name in TAKEN_WHOLE or is_hidden)
+
+
+@pytest.mark.parametrize("name", ["sum over its rows", "sum over its size"])
+def test_a_dialect_checks_again_after_a_first_microbatch_of_padding(name):
+    (loss_fn, target), model, x = LOSSES[name], layers(), inputs()
+    plain, pipe = copy.deepcopy(model), GPipe(model, [2, 1], devices=WORKER_EACH, chunks=4)
+    for labels, holds_all in ((target, True), (target.roll(-2, 0), False)):
+        with pytest.warns(NotSplitWarning) if holds_all else nullcontext():
+            pipe.train_step(x, target=labels, loss_fn=loss_fn)
+        assert explain(pipe).holds_all == holds_all
+        loss_fn(plain(x), labels).backward()
+    assert_same_gradients(pipe, plain)
 
 
 @needs_torch(2, 6)
@@ -229,7 +267,7 @@ def test_a_compiled_module():
     "name", ["shifting subclass", "sum in a lambda", "in place", "masked mean"]
 )
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_function_stays_one_graph(name, backend):
+def test_a_compiled_function(name, backend):
     loss_fn, target = LOSSES[name]
     compiled = torch.compile(loss_fn, backend=backend, fullgraph=True, dynamic=False)
     check(compiled, target[:4], loss_fn, rows=4)
@@ -240,20 +278,27 @@ def test_a_scripted_module():
     check(torch.jit.script(nn.MSELoss(reduction="sum")), VALUES)
 
 
+@kinds
 @pytest.mark.parametrize(
-    ("loss_fn", "advice"),
+    "loss_fn",
     [
-        (lambda o, t: tokens(o, t, reduction="sum") / 13, "loss_reduction='sum'"),
-        (lambda o, t: tokens(o, t).exp(), "not a weighted sum"),
-        (lambda o, t: tokens(o, t.where(o[..., 0] > 0, t * 0 - 100)), "loss_weight"),
-        (lambda o, t: o[o > 0].mean(), "loss_weight"),
-        (lambda o, t: o.sum() / max(int((t >= 0).sum()), 1), "padding.*loss_weight"),
+        lambda o, t: tokens(o, t).exp(),
+        lambda o, t: tokens(o, t.where(o[..., 0] > 0, t * 0 - 100)),
+        lambda o, t: o[o > 0].mean(),
+        lambda o, t: o.sum() / max(int((t >= 0).sum()), 1),
     ],
 )
-def test_what_cannot_be_followed_warns(loss_fn, advice):
-    pipe = Pipe(layers(), [2, 1], devices=WORKER_EACH, chunks=4)
-    with pytest.warns(UserWarning, match=advice):
-        pipe.train_step(inputs(), target=LABELS, loss_fn=loss_fn)
+def test_a_loss_that_is_no_weighted_sum_is_taken_whole(loss_fn, kind):
+    check(loss_fn, LABELS, kind=kind, holds_all=True)
+
+
+@kinds
+@pytest.mark.parametrize(
+    "loss_fn",
+    [lambda o, t: tokens(o, t, reduction="sum") / 13, lambda o, t: o.square().sum() / 2],
+)
+def test_a_sum_over_a_constant_needs_no_option(loss_fn, kind):
+    check(loss_fn, LABELS.flip(0), kind=kind)
 
 
 def test_loss_reduction():
@@ -264,10 +309,25 @@ def test_loss_reduction():
     check(summed, VALUES[:4], lambda o, t: summed(o, t) / 4, loss_reduction="mean", rows=4)
 
 
-def test_loss_fn_is_called_once_for_each_microbatch():
+@kinds
+def test_a_loss_that_keeps_something_sees_the_whole_batch_once(kind):
     calls = []
-    check(lambda o, t: calls.append(len(o)) or tokens(o, t), LABELS)
-    assert calls == [2, 2, 2, 1, 7]
+    check(
+        lambda o, t: calls.append(len(o)) or tokens(o, t), LABELS, tokens, kind=kind, holds_all=True
+    )
+    assert calls == [7]
+
+
+@kinds
+def test_with_loss_reduction_it_is_called_once_for_each_microbatch(kind):
+    calls = []
+
+    def loss_fn(output, labels):
+        calls.append(len(output))
+        return tokens(output, labels)
+
+    check(loss_fn, LABELS, tokens, kind=kind, loss_reduction="mean")
+    assert calls == [2, 2, 2, 1]
 
 
 def test_loss_scale_leaves_the_loss_alone():
@@ -307,7 +367,7 @@ def test_a_weight_that_only_padding_reaches_gets_zeros(options):
             return torch.where(chosen, super().forward(x), x) if chosen.any() else x
 
     model = nn.Sequential(Routed(4, 4).double(), *layers())
-    pipe, plain = pair(model, [2, 2], devices=WORKER_EACH, chunks=4)
+    pipe, plain = pair(model, [2, 2], devices=WORKER_EACH, chunks=4, exact=False)
     x = inputs()
     x[0] = 9
     pipe.train_step(x, target=LABELS, loss_fn=tokens, **options)
@@ -357,7 +417,8 @@ def test_packed_sequences_count_by_their_steps(loss_fn):
     model = nn.Sequential(nn.GRU(4, 4, batch_first=True), Do(lambda both: both[0]))
     pipe, plain = pair(model, [1, 1], devices=WORKER_EACH, chunks=2)
     x, y = (pack_sequence([torch.randn(n, 4) for n in (2, 1, 7, 5)], False) for _ in range(2))
-    pipe.train_step(x, target=y, loss_fn=lambda output, target: loss_fn(output.data, target.data))
+    with pytest.warns(NotSplitWarning, match="depends on the data"):
+        pipe.train_step(x, target=y, loss_fn=lambda o, t: loss_fn(o.data, t.data))
     loss_fn(plain(x).data, y.data).backward()
     assert_same_gradients(pipe, plain)
 
@@ -390,14 +451,25 @@ def test_the_models_own_loss(wrap, items, options):
     assert_same_gradients(pipe, plain)
 
 
-@pytest.mark.parametrize("loss_fn", [lambda o, t: o.mean(), lambda o, t: tokens(o, t) + o.std()])
-def test_an_own_loss_by_hand_says_how_it_was_weighed(loss_fn):
-    model = nn.Sequential(*layers(), Head(loss_fn, lambda x: x))
-    pipe = Pipe(model, [2, 2], devices=WORKER_EACH, chunks=4)
-    pipe.train_step(inputs(), labels=LABELS, loss_reduction="mean")
-    with pytest.warns(UserWarning, match="averaged by their rows"):
-        pipe.train_step(inputs(), labels=LABELS)
-    pipe.train_step(inputs(), labels=LABELS)  # Only once.
+@pytest.mark.parametrize(
+    ("loss_fn", "holds_all"),
+    [
+        (lambda o, t: o.mean(), False),
+        (lambda o, t: o.square().sum(), False),
+        (lambda o, t: tokens(o, t) + o.std(), True),
+    ],
+)
+def test_an_own_loss_by_hand(loss_fn, holds_all):
+    model, x = nn.Sequential(*layers(), Head(loss_fn, lambda x: x)), inputs()
+    pipe, plain = pair(model, [2, 2], devices=WORKER_EACH, chunks=4)
+    with pytest.warns(NotSplitWarning, match="std") if holds_all else nullcontext():
+        loss = pipe.train_step(x, labels=LABELS)
+    assert_close(pipe.train_step(x, labels=LABELS), loss)  # It warns only once.
+    assert explain(pipe).holds_all == holds_all
+    expected = loss_fn(plain[:3](x), LABELS)
+    (2 * expected).backward()
+    assert_close(loss, expected)
+    assert_same_gradients(pipe, plain)
 
 
 @pytest.mark.parametrize(
@@ -460,7 +532,8 @@ def test_labels_that_the_layers_hand_on():
     linear = nn.Linear(4, 4).double()
     model = nn.Sequential(Do(lambda x, labels: (linear(x), labels)), nn.Identity())
     pipe, x = Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4), inputs()
-    loss = pipe.train_step(x, LABELS, loss_fn=lambda output, _: tokens(*output))
+    with pytest.warns(NotSplitWarning, match="nll_loss"):
+        loss = pipe.train_step(x, LABELS, loss_fn=lambda output, _: tokens(*output))
     assert_close(loss, tokens(linear(x), LABELS))
 
 
@@ -468,7 +541,7 @@ def test_labels_that_the_layers_hand_on():
 def test_combining_the_losses_of_a_plain_call(grad):
     model, x = layers(), inputs()
     batch = microbatch.split(((x,), {"labels": LABELS}, None), 4, 0)
-    loss, outputs = BatchLoss(batch, DeviceChecks()), []
+    loss, outputs = BatchLoss(batch, DeviceChecks(), rule=LossRule(counts_in_model=True)), []
 
     def forward(x, labels):
         logits = model(x)
@@ -476,33 +549,34 @@ def test_combining_the_losses_of_a_plain_call(grad):
 
     with torch.set_grad_enabled(grad):
         for index, (args, kwargs, _) in enumerate(batch.pieces):
-            with loss.watching(index, (args, kwargs)):
+            with loss.watching(index, args, kwargs):
                 outputs.append(forward(*args, **kwargs))
         joined = batch.join(outputs, scalars=loss.combine)
     assert_close(joined, forward(x, LABELS))
     assert joined["loss"].requires_grad == grad
 
 
-@pytest.mark.parametrize("name", ["function", "two heads", "clamped count", "sum and mean"])
+@pytest.mark.parametrize("name", ["function", "two heads", "clamped count", "two sums"])
 def test_replicas_average_to_the_gradient_of_all_their_batches(name):
     loss_fn, target = LOSSES[name]
+    rule = LossRule("sum") if name == "two sums" else LossRule("mean", counts_in_loss=True)
     x, barrier, messages = inputs().requires_grad_(), threading.Barrier(2), []
     halves = microbatch.split(((PreChunked(x.split([3, 4])),), {}, target), 2, 0).pieces
 
     def all_reduce(message):
         messages.append(message.clone())
         barrier.wait(PATIENCE)
-        message.copy_(sum(messages))
+        message.copy_(sum(messages[-2:]))
+        barrier.wait(PATIENCE)
 
     def replica(half):
         batch = microbatch.split(half, 2, 0)
         group = ReplicaGroup(2, x.device, all_reduce)
-        loss = BatchLoss(batch, DeviceChecks(), loss_fn, replicas=group)
-        roots = [loss.root(i, args[0], part) for i, (args, _, part) in enumerate(batch.pieces)]
+        loss = BatchLoss(batch, DeviceChecks(), LossOptions(loss_fn), rule, replicas=group)
+        roots = [loss.roots(i, args[0], part)[0] for i, (args, _, part) in enumerate(batch.pieces)]
         assert_close(loss.total(x.device), loss_fn(half[0][0], half[2]))
         return sum(root * gradient for root, gradient in roots)
 
     with ThreadPoolExecutor(2) as pool:
         average = sum(pool.map(replica, halves)) / 2
-    assert len(messages) == 2
     assert_close(*(torch.autograd.grad(loss, x) for loss in (average, loss_fn(x, target))))

@@ -9,6 +9,18 @@ from pipe_adapter.cli.main import main
 
 MIB = 1 << 20
 QUICK = {"threads": 1, "rounds": 2, "seconds": 0, "memory": False, "devices": "cpu:0,cpu:1"}
+ATTENTION = {"layers": 2, "width": 8, "heads": 2, "hidden": 8, "length": 4}
+SMALL = {
+    "transformer": ATTENTION | {"vocab": 9, "dropout": 0.5},
+    "encoder": ATTENTION | {"dropout": 0.5},
+    "llama": ATTENTION | {"vocab": 9},
+    "resnet": {"blocks": [1, 1], "width": 2, "classes": 3, "image": 16},
+    "unet": {"depth": 1, "width": 2, "image": 8},
+    "mlp": {},
+    "custom": {"layers": 2},
+    "waiting": {"forward_ms": 0.1, "backward_ms": 0.1},
+    "waiting-split": {"layers": 2, "ms": 0.1},
+}
 
 
 def case_of(**settings):

@@ -15,18 +15,10 @@ from pipe_adapter.bench.measure import Timer, measure
 from pipe_adapter.bench.rivals import MODEL_RIVALS, Rival
 from pipe_adapter.bench.runner import Runner
 from tests.bench import fakes
-from tests.bench.conftest import case_of
+from tests.bench.conftest import SMALL, case_of
 
 pytestmark = pytest.mark.slow
 
-ATTENTION = {"layers": 2, "width": 8, "heads": 2, "hidden": 8, "length": 4, "dropout": 0.5}
-SMALL = {
-    "transformer": ATTENTION | {"vocab": 9},
-    "encoder": ATTENTION,
-    "resnet": {"blocks": [1, 1], "width": 2, "classes": 3, "image": 16},
-    "unet": {"depth": 1, "width": 2, "image": 8},
-    "waiting": {"forward_ms": 0.1, "backward_ms": 0.1},
-}
 OLD = {
     "fairscale": find_spec("fairscale") is not None,
     "torchgpipe": find_spec("torchgpipe") is not None,
@@ -73,8 +65,7 @@ def test_each_model_agrees_on_an_uneven_batch(model):
 def test_a_transformers_model_agrees_under_our_pipeline_and_under_accelerate():
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
-    sizes = {"layers": 2, "width": 8, "heads": 2, "hidden": 8, "vocab": 9, "length": 4}
-    case = case_of(model="llama", sizes=sizes, batch=5, chunks=2)
+    case = case_of(model="llama", sizes=SMALL["llama"], batch=5, chunks=2)
     for label in ("plain-chunks", "pipe", "train-step", "accelerate"):
         rival, own = find_rival(case, label)  # In this process, which has imported them once.
         values = Requests(rival, Trial(own, 1, 0, "")).values()

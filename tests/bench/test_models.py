@@ -3,7 +3,25 @@ import time
 import pytest
 import torch
 
+from pipe_adapter import explain, train_step
 from pipe_adapter.bench import models, waiting
+from pipe_adapter.bench.jobs import data_of, model_of, our_pipe
+from pipe_adapter.bench.workloads import WORKLOADS
+from tests.bench.conftest import SMALL, case_of
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_model_is_measured_in_micro_batches(name):
+    if name == "llama":
+        pytest.importorskip("transformers")
+    case, workload = case_of(model=name, sizes=SMALL[name], batch=8, chunks=4), WORKLOADS[name]
+    pipe, devices = our_pipe(case, model_of(case), serial=False)
+    x, target = data_of(case, devices)
+    workload.loss_of(pipe, x, target).backward()
+    of_call = explain(pipe)
+    train_step(pipe, x, **workload.step_keywords(target))
+    for explanation in (of_call, explain(pipe)):
+        assert (explanation.chunks, explanation.split, explanation.reason) == (4, [""], None)
 
 
 def test_the_default_resnet_has_the_parameters_of_resnet_50():

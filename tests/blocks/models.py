@@ -1,6 +1,7 @@
 """Tiny models with padded batches, and the comparison with the plain model."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from pipe_adapter import apply_pipeline, train_step
+from pipe_adapter import NotSplitWarning, apply_pipeline, explain, train_step
 from pipe_adapter.batch import tree
 
 VOCABULARY, WIDTH, ROWS, LENGTH = 40, 16, 7, 6
@@ -258,6 +259,16 @@ def assert_trains_alike(model, plain, batch, device="cpu"):
     assert_near(take_gradients(model), gradients)
 
 
+def assert_case_trains_alike(name, devices, device="cpu", **options):
+    """Every case is split in full, except the one that keeps state."""
+    make_model, make_batch = CASES[name]
+    model, plain = pipelined(make_model(), devices, **options)
+    keeps_state = make_model is StateOnSelf
+    with pytest.warns(NotSplitWarning, match="changes first") if keeps_state else nullcontext():
+        assert_trains_alike(model, plain, make_batch(), device)
+    assert explain(model).split == ([] if keeps_state else [""])
+
+
 def prompts(name):
     batch = CASES[name][1](left=name != "t5")
     del batch["labels"]
@@ -271,3 +282,4 @@ def assert_generates_alike(name, devices, device="cpu", **settings):
     settings |= {"suppress_tokens": [_IMAGE_TOKEN]}
     tokens = model.generate(**to(device, batch), **settings)
     assert tokens.tolist() == plain.generate(**batch, **settings).tolist()
+    assert explain(model).split == [""]

@@ -8,6 +8,7 @@ import pickle
 import threading
 import time
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,7 +18,16 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from pipe_adapter import Pipe, PreChunked, apply_pipeline, remove_pipeline, trace, train_step
+from pipe_adapter import (
+    NotSplitWarning,
+    Pipe,
+    PreChunked,
+    apply_pipeline,
+    explain,
+    remove_pipeline,
+    trace,
+    train_step,
+)
 from tests.blocks import models
 from tests.blocks.models import Residual, Stack, assert_near, pipelined, take_gradients, text_batch
 from tests.support import PATIENCE, WORKER_EACH, assert_same_bits, mlp, needs_torch, printed
@@ -28,7 +38,7 @@ TWO, FOUR = WORKER_EACH[:2], WORKER_EACH[:4]
 
 @settings(max_examples=15)
 @given(
-    cls=st.sampled_from([Stack, models.LongSkips, models.StateOnSelf, models.Looped]),
+    cls=st.sampled_from([Stack, models.LongSkips, models.SharedDict, models.Looped]),
     balance=st.sampled_from([[4], [1, 3], [2, 1, 1], [1, 1, 1, 1]]),
     chunks=st.integers(1, 9),
     schedule=st.sampled_from(["1f1b", "gpipe"]),
@@ -86,7 +96,7 @@ def test_stages_overlap():
 
         model.blocks[block].register_forward_hook(hook)
 
-    model, _ = pipelined(Stack(), TWO, balance=[2, 2])
+    model, _ = pipelined(Stack(), TWO, balance=[2, 2], exact=False)
     meet(0, call=2)
     meet(3, call=1)
     model(**text_batch())
@@ -94,7 +104,7 @@ def test_stages_overlap():
 
 
 def test_train_step_holds_few_microbatches():
-    model, _ = pipelined(Stack(), FOUR, chunks=8)
+    model, _ = pipelined(Stack(), FOUR, chunks=8, exact=False)
     held, peak = [], []
 
     def hook(module, args, output):
@@ -155,7 +165,7 @@ def test_autocast_and_inference_mode():
 
 
 def test_under_the_profiler():
-    model, plain = pipelined(models.StateOnSelf(), TWO)
+    model, plain = pipelined(models.LongSkips(), TWO)
     with torch.profiler.profile():
         models.assert_trains_alike(model, plain, text_batch())
 
@@ -203,12 +213,27 @@ def test_random_numbers_by_layer_ignore_the_split():
     assert_near(dropout_steps(as_step, TWO, rng="layer", schedule="gpipe"), expected)
 
 
+def test_a_stage_that_is_visited_twice_draws_new_numbers():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([nn.Dropout(), nn.Dropout()])
+
+        def forward(self, x):
+            return torch.cat([block(x) for block in [*self.blocks] * 2])
+
+    masks = apply_pipeline(Twice(), [1, 1], devices=TWO, exact=False)(torch.ones(4, 64))
+    assert len(masks.unique(dim=0)) == 16
+
+
 def test_random_numbers_that_begin_late_warn():
     model, _ = pipelined(Stack(), TWO)
-    noisy = []
-    model.blocks[0].register_forward_hook(lambda _, __, x: x + torch.rand(()) if noisy else x)
+    step = [1]
+    model.blocks[0].register_forward_hook(
+        lambda _, __, x: x + torch.rand_like(x) if step[0] > 100 else x
+    )
     model(**text_batch())
-    noisy.append(True)
+    step[0] += 100
     with pytest.warns(UserWarning, match="cannot be repeated"):
         model(**text_batch())
 
@@ -224,7 +249,7 @@ def test_the_models_own_checkpointing():
     models.assert_trains_alike(*pipelined(Checkpointed(), TWO), text_batch())
     model, _ = pipelined(Checkpointed(lambda: Residual(0.5)), TWO, rng="layer")
     with pytest.raises(RuntimeError, match="checkpoint='always'"):
-        model(**text_batch())["loss"].backward()
+        train_step(model, **text_batch())
 
 
 # State.
@@ -233,7 +258,8 @@ def test_the_models_own_checkpointing():
 def test_what_is_left_on_self_is_the_whole_batchs():
     model, plain = pipelined(models.StateOnSelf(), TWO)
     batch = text_batch()
-    model(**batch), plain(**batch)
+    with pytest.warns(NotSplitWarning, match="StateOnSelf .* changes first"):
+        model(**batch), plain(**batch)
     assert_near((model.first, model.seen), (plain.first, []))
 
 
@@ -257,7 +283,8 @@ class LateSum(Stack):
 
 
 def test_state_that_begins_in_a_later_stage():
-    models.assert_trains_alike(*pipelined(LateSum(), FOUR, balance=[1] * 4), text_batch())
+    with pytest.warns(NotSplitWarning, match="LateSum .* changes total"):
+        models.assert_trains_alike(*pipelined(LateSum(), FOUR, balance=[1] * 4), text_batch())
 
 
 class Caching(Residual):
@@ -276,13 +303,15 @@ def test_a_cached_table_stays_with_its_length():
     models.assert_trains_alike(*pipelined(Stack(Caching), TWO), text_batch())
 
 
-def test_a_log_on_a_block_gets_every_microbatch():
-    model, _ = pipelined(Stack(), TWO)
+@pytest.mark.parametrize(("exact", "rows"), [(True, [7]), (False, [2, 2, 2, 1])])
+def test_a_log_on_a_block_gets_every_row_once(exact, rows):
+    model, _ = pipelined(Stack(), TWO, exact=exact)
     block = model.blocks[0]
     block.log = []
     block.register_forward_hook(lambda module, args, output: module.log.append(len(output)))
-    model(**text_batch())
-    assert block.log == [2, 2, 2, 1]
+    with pytest.warns(NotSplitWarning, match="blocks.0.log") if exact else nullcontext():
+        model(**text_batch())
+    assert block.log == rows
 
 
 class SideLoss(Stack):
@@ -298,13 +327,18 @@ class Normalised(Residual):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"), [(SideLoss, "SideLoss.penalty"), (lambda: Stack(Normalised), "Batch norm")]
+    ("make", "reason"),
+    [(SideLoss, "SideLoss .* changes penalty"), (lambda: Stack(Normalised), "BatchNorm1d")],
 )
-def test_what_cannot_be_exact_warns_once(make, message):
-    model, _ = pipelined(make(), TWO)
-    with pytest.warns(UserWarning, match=message) as caught:
-        model(**text_batch()), model(**text_batch())
-    assert len(caught) == 1
+def test_what_cannot_be_split_runs_whole_and_warns_once(make, reason):
+    model, plain = pipelined(make(), TWO)
+    with pytest.warns(NotSplitWarning, match=reason) as caught:
+        for batch in (text_batch(), text_batch()):
+            assert_near(model(**batch), plain(**batch))
+    assert [each.category for each in caught].count(NotSplitWarning) == 1
+    assert explain(model).split == []
+    assert_near(model.state_dict(), plain.state_dict())
+    assert_near(vars(model).get("penalty"), vars(plain).get("penalty"))
 
 
 # Failures.
@@ -313,7 +347,7 @@ def test_what_cannot_be_exact_warns_once(make, message):
 @pytest.mark.parametrize("step", [as_call, as_step])
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_a_failure_says_where_and_leaves_the_model_usable(step, error):
-    model, plain = pipelined(models.StateOnSelf(), FOUR)
+    model, plain = pipelined(Stack(), FOUR, exact=False)  # The hook counts micro-batches.
     calls = []
 
     def fail(*_):
@@ -329,11 +363,26 @@ def test_a_failure_says_where_and_leaves_the_model_usable(step, error):
     models.assert_trains_alike(model, plain, text_batch())
 
 
+@pytest.mark.parametrize("step", [as_call, as_step])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failure_in_the_check_leaves_the_model_usable_and_split(step, error):
+    def fail(*_):
+        raise error("no")
+
+    model, plain = pipelined(Stack(), FOUR)
+    handle = model.blocks[2].linear.register_forward_hook(fail)
+    with pytest.raises(error, match="no"):
+        step(model, text_batch())
+    handle.remove()
+    models.assert_trains_alike(model, plain, text_batch())
+    assert explain(model).split == [""]
+
+
 def test_a_failure_in_backward_says_where():
     def hook(module, args, output):
         output.register_hook(lambda _: 1 / 0)
 
-    model, plain = pipelined(Stack(), FOUR)
+    model, plain = pipelined(Stack(), FOUR, exact=False)  # Or the check would meet it first.
     handle = model.blocks[1].linear.register_forward_hook(hook)
     with pytest.raises(ZeroDivisionError) as caught:
         train_step(model, **text_batch())
@@ -375,15 +424,22 @@ def test_misuse():
         Pipe(plain, [1])
     with pytest.raises(ValueError, match="blocks="):
         apply_pipeline(Residual())
-    model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
-    with pytest.raises(RuntimeError, match="gradient hook"):
-        train_step(model, **text_batch())
 
 
-def test_sequence_first_layers_warn():
-    layer = nn.TransformerEncoderLayer(4, 1, 4)
-    with pytest.warns(UserWarning, match="batch_first=False"):
-        apply_pipeline(nn.Sequential(layer, copy.deepcopy(layer)), devices=TWO)
+def test_a_gradient_hook_sees_the_whole_gradient():
+    model, plain = pipelined(Stack(), TWO)
+    for each in (model, plain):
+        each.norm.weight.register_hook(lambda gradient: gradient / gradient.norm())
+    with pytest.warns(NotSplitWarning, match="norm.weight has a gradient hook"):
+        models.assert_trains_alike(model, plain, text_batch())
+    assert explain(model).split == [""]
+
+
+def test_sequence_first_layers_run_whole():
+    layers = (nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0) for _ in range(2))
+    (model, plain), x = pipelined(nn.Sequential(*layers), TWO), torch.randn(8, 3, 4)
+    with pytest.warns(NotSplitWarning):
+        assert_near(model(x), plain(x))
 
 
 @pytest.mark.slow

@@ -2,9 +2,8 @@ import pytest
 from torch import nn
 
 from pipe_adapter import find_blocks
-from pipe_adapter.blocks.assignment import assign_stages, default_balance
+from pipe_adapter.blocks.assignment import assign_stages
 from pipe_adapter.blocks.finding import parse_blocks
-from tests.blocks import models
 from tests.blocks.models import Residual, Stack
 
 
@@ -36,11 +35,6 @@ def test_what_counts_as_a_block(children, expected):
 def test_a_list_stands_for_its_items():
     model = Stack()
     assert parse_blocks(model, "blocks") == parse_blocks(model, ["blocks"]) == find_blocks(model)
-
-
-def test_the_default_balance_counts_embeddings_and_head():
-    model = models.llama(num_hidden_layers=12, vocab_size=250)  # Each is two blocks' worth.
-    assert default_balance(model, find_blocks(model), 4) == [2, 4, 4, 2]
 
 
 def test_other_modules_go_with_the_block_before_them_unless_placed():

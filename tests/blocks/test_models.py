@@ -11,9 +11,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("checkpoint", ["never", "always"])
 @pytest.mark.parametrize("name", models.CASES)
 def test_training(name, checkpoint):
-    make_model, make_batch = models.CASES[name]
-    model, plain = models.pipelined(make_model(), WORKER_EACH[:4], checkpoint=checkpoint)
-    models.assert_trains_alike(model, plain, make_batch())
+    models.assert_case_trains_alike(name, WORKER_EACH[:4], checkpoint=checkpoint)
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -1,17 +1,24 @@
 """transformers' own features, peft, Trainer and Lightning, on a pipelined model."""
 
 import copy
-import warnings
 
 import pytest
 import torch
 
-from pipe_adapter import apply_pipeline, remove_pipeline, trace, train_step
+from pipe_adapter import (
+    NotSplitWarning,
+    apply_pipeline,
+    explain,
+    remove_pipeline,
+    trace,
+    train_step,
+)
 from tests.blocks import models
 from tests.blocks.models import assert_near, pipelined, take_gradients, text_batch
 from tests.support import WORKER_EACH, assert_same_bits
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error::pipe_adapter.NotSplitWarning")
 TWO = WORKER_EACH[:2]
 
 
@@ -26,17 +33,16 @@ def test_hidden_states_attentions_and_tuples():
 def test_a_setting_that_forward_changes_for_a_while_is_put_back():
     model, plain = pipelined(models.llama(), TWO)
     batch = text_batch() | {"is_causal": False}
-    assert_near(model(**batch).logits, plain(**batch).logits)
+    with pytest.warns(NotSplitWarning, match="changes config.is_causal"):
+        assert_near(model(**batch).logits, plain(**batch).logits)
     assert model.config.to_dict() == plain.config.to_dict()
 
 
-def test_a_balancing_loss_warns_once():
-    model, _ = pipelined(models.mixtral(), TWO)
-    with pytest.warns(UserWarning, match="micro-batch") as caught:
-        warnings.simplefilter("default")
-        for _ in range(2):
-            train_step(model, **text_batch(), output_router_logits=True)
-    assert len(caught) == 1
+def test_a_balancing_loss_is_the_whole_batchs():
+    model, plain = pipelined(models.mixtral(), TWO)
+    with pytest.warns(NotSplitWarning, match="holds the activations"):
+        models.assert_trains_alike(model, plain, text_batch() | {"output_router_logits": True})
+    assert explain(model).split == ["model"]
 
 
 def test_save_pretrained(tmp_path):
@@ -71,6 +77,14 @@ def test_sampling_repeats_and_rows_differ():
 
     assert sample(0).tolist() == sample(0).tolist() != sample(1).tolist()
     assert len(sample(0).unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_generate_with_no_mask_is_split(padded):
+    model, plain = pipelined(models.llama().eval(), TWO)
+    ids = models.prompts("llama")["input_ids"].clamp(min=1 if padded else 4)
+    ours, theirs = (each.generate(ids, max_new_tokens=3) for each in (model, plain))
+    assert (ours.tolist(), explain(model).split) == (theirs.tolist(), [""])
 
 
 def test_generate_with_more_than_sequences():

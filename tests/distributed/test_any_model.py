@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pipe_adapter import DistributedPipe, apply_pipeline
+from pipe_adapter import DistributedPipe, NotSplitWarning, apply_pipeline
 from pipe_adapter.blocks.replay.model import ReplayStage
 from tests.distributed.models import assert_same_gradients, batch
 from tests.distributed.ranks import on_ranks
@@ -174,19 +174,22 @@ RIGHT = {
     "checkpoints around blocks": lambda: Net(checkpointed),
     "later stages have nothing to do": lambda: Net(stops_early),
 }
+STATEFUL = ["a block leaves a tensor on itself"]
 
 
-def compare(model, *, steps=(8, 5), **options):
+def compare(model, *, steps=(8, 5), is_split=True, **options):
     plain = copy.deepcopy(model)
     pipe = DistributedPipe(model, **{"chunks": 3, **options})
     for rows in steps:
         x, y = batch(rows)
         expected = F.mse_loss(plain(x), y)
         expected.backward()
-        assert_close(pipe.train_step(x, target=y, loss_fn=F.mse_loss), expected.detach())
-        assert_same_gradients(pipe, plain)
-        with torch.no_grad():
-            assert_close(pipe(x), plain(x))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error" if is_split else "ignore", NotSplitWarning)
+            assert_close(pipe.train_step(x, target=y, loss_fn=F.mse_loss), expected.detach())
+            assert_same_gradients(pipe, plain)
+            with torch.no_grad():
+                assert_close(pipe(x), plain(x))
     return pipe
 
 
@@ -194,14 +197,14 @@ def compare(model, *, steps=(8, 5), **options):
 @pytest.mark.parametrize("name", RIGHT)
 @on_ranks(3)
 def test_a_forward_of_any_form_gives_the_plain_gradients(name, checkpoint):
-    compare(RIGHT[name](), checkpoint=checkpoint)
+    compare(RIGHT[name](), checkpoint=checkpoint, is_split=name not in STATEFUL)
 
 
 @pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
 @on_ranks(3)
 def test_a_rank_may_run_several_stages(schedule):
     for model in (Net(adds_side_results, keeps_a_side_result, 6), Net(dense_skips, count=6)):
-        compare(model, balance=[1] * 6, schedule=schedule, checkpoint="never")
+        compare(model, balance=[1] * 6, schedule=schedule, checkpoint="never", exact=False)
 
 
 @on_ranks(3)
@@ -247,7 +250,7 @@ def test_layer_seeds_give_the_dropout_of_one_process():
 
 
 @on_ranks(3)
-def test_a_loss_from_an_earlier_stage_is_weighed_by_rows_with_a_warning():
+def test_a_loss_from_an_earlier_stage_is_taken_on_the_whole_batch():
     def supervised(self, x, labels):
         losses = [F.cross_entropy(x := block(x), labels) for block in self.blocks]
         return sum(losses)
@@ -257,11 +260,9 @@ def test_a_loss_from_an_earlier_stage_is_weighed_by_rows_with_a_warning():
     pipe = DistributedPipe(model, chunks=2)
     x, labels = batch(7)[0], torch.randint(4, (7,))
     plain(x, labels).backward()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.warns(NotSplitWarning, match="nll_loss"):
         pipe.train_step(x, labels=labels)
     assert_same_gradients(pipe, plain)
-    assert dist.get_rank() < 2 or "micro-batch" in str(caught[0].message)
 
 
 class UNet(nn.Module):
@@ -303,7 +304,7 @@ def test_a_u_net_whose_images_change_size():
 
 @on_ranks(3)
 def test_a_rank_keeps_its_own_weights_and_one_tensor_crosses_each_cut():
-    pipe = DistributedPipe(Net(chain), chunks=2)
+    pipe = DistributedPipe(Net(chain), chunks=2, exact=False)
     rank = dist.get_rank()
     modules = {name.rpartition(".")[0] for name in pipe.state_dict()}
     assert modules == {f"blocks.{rank}.f.0", *[["stem"], [], ["head"]][rank]}
@@ -413,14 +414,14 @@ def shared_list():
 
 REFUSED = {
     "PYTHONHASHSEED=0": lambda: Net(partial(in_each_ranks_order, function=lambda x: x.sin() + 1)),
-    "blocks.0 leaves a tensor in a global variable": lambda: Net(chain, leaks),
+    "blocks.0 writes to the global COLLECTED": lambda: Net(chain, leaks),
     "blocks.1 is on stage 1, but it runs after blocks.2": lambda: Net(backwards),
     r"Pass placement=\{'head': 0\}": lambda: Net(lambda s, x: chain(s, s.head(x))),
     "an earlier call left in self.memory": lambda: Net(remembers, memory=None),
-    "an earlier call left in self.memories": lambda: Net(remembers_each, memories={}),
+    "an earlier call left in memories": lambda: Net(remembers_each, memories={}),
     "takes a gradient itself": lambda: Net(takes_a_gradient),
     "writes to a list inside": lambda: Net(lambda s, x: chain(s, x, {"seen": []}), appends_deep),
-    "blocks.0 writes to self.shared": shared_list,
+    "blocks.0 writes to shared": shared_list,
     "Python's or numpy's generator": lambda: Net(lambda s, x: chain(s, x * random.random())),
     "use_reentrant=False": lambda: Net(partial(checkpointed, reentrant=True)),
 }

@@ -75,7 +75,7 @@ def only_large_rows(linear, x):
 @on_ranks(4)
 def test_parameters_that_one_replica_uses_or_none(shard):
     model = nn.Sequential(With(only_large_rows), With(lambda _, x: x), *mlp(1))
-    pipe, plain = both(model, [2, 1], chunks=2, data_parallel=2, shard=shard)
+    pipe, plain = both(model, [2, 1], chunks=2, data_parallel=2, shard=shard, exact=False)
     x, y = batch()
     check_replicated_step(pipe, plain, x, y)
     x[0, 0] = 100

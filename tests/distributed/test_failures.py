@@ -1,7 +1,6 @@
 """Bad arguments and layers that raise: an error on every rank, and no hang."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -26,7 +25,6 @@ from tests.distributed.models import (
     two_rank_balance,
 )
 from tests.distributed.ranks import needs_pipelining, on_ranks, run_on
-from tests.stage.talkers import HARMLESS, TALKERS, Collect, sharing
 
 
 def step(pipe, **kwargs):
@@ -113,7 +111,7 @@ def test_bad_calls_leave_the_pipe_usable():
         pipe.train_step(x + rank, target=y, loss_fn=F.mse_loss)
     with pytest.raises(RuntimeError, match=r"out of step.*train_step.*pipe\(\.\.\.\)"):
         pipe(x) if rank else pipe.train_step(x, target=y, loss_fn=F.mse_loss)
-    with pytest.raises(ValueError, match="disagree on the batch size"):
+    with pytest.raises(ValueError, match="different batches"):
         pipe.train_step(x, target=y[rank:], loss_fn=F.mse_loss)
     with pytest.raises(TypeError, match="No layer takes the keyword 'mask'"):
         pipe(x, mask=None)
@@ -149,7 +147,7 @@ class WritesKeyword(nn.Module):
 @on_ranks(2)
 def test_what_separate_processes_would_get_wrong_is_refused():
     def refused(error, match, *layers, **kwargs):
-        pipe = DistributedPipe(nn.Sequential(*mlp(1), *layers), [2, len(layers) - 1], chunks=2)
+        pipe = DistributedPipe(nn.Sequential(*mlp(1), *layers), [2, len(layers) - 1])
         with pytest.raises(error, match=match):
             step(pipe, **kwargs)
 
@@ -168,39 +166,25 @@ def test_what_separate_processes_would_get_wrong_is_refused():
     refused(RuntimeError, "neither a parameter of this rank", far, nn.Tanh(), **penalised)
 
 
-@on_ranks(2)
-def test_layers_that_talk_through_a_shared_object_are_refused():
-    collector = sharing([], Collect, Collect)
-    talkers = [TALKERS[place]() for place in ("Push.shared", "Context.mask", "Keep.kept")]
-    for model in (collector, *talkers):
-        with pytest.raises(RuntimeError, match="Stage 0 leaves a tensor"):
-            step(DistributedPipe(model, [1, 1], chunks=2, checkpoint="never"))
-    for case in ("a cache in a dict", "a shared layer that keeps its output"):
-        check_step(*both(HARMLESS[case](), [1, 1], chunks=2), *batch())
-
-
 class Balanced(nn.Linear):
     """Keeps a side loss, as a mixture of experts does."""
-
-    def __init__(self, passed_on):
-        super().__init__(4, 4)
-        self.passed_on = passed_on
 
     def forward(self, x):
         x = super().forward(x)
         self.penalty = x.square().mean()
-        return x + self.penalty if self.passed_on else x
+        return x
 
 
-@pytest.mark.parametrize("passed_on", [False, True])
 @on_ranks(2)
-def test_a_side_loss_that_cannot_reach_the_last_rank_is_named(passed_on):
-    pipe = DistributedPipe(nn.Sequential(Balanced(passed_on), Balanced(False)), [1, 1], chunks=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step(pipe)
-    named = any("Balanced.penalty" in str(warning.message) for warning in caught)
-    assert named == (dist.get_rank() == 0 and not passed_on)
+def test_a_side_loss_that_cannot_reach_the_last_rank_is_refused():
+    pipe = DistributedPipe(nn.Sequential(Balanced(4, 4), Balanced(4, 4)), [1, 1])
+
+    def collecting(output, target):
+        return F.mse_loss(output, target) + sum(layer.penalty for layer in pipe.children())
+
+    with pytest.raises(RuntimeError, match=r"needs a gradient in 0\.penalty"):
+        step(pipe, loss_fn=collecting)
+    step(pipe)
 
 
 @on_ranks(2)
@@ -241,7 +225,9 @@ def test_a_layers_exception_reaches_every_rank_and_the_pipe_goes_on(schedule):
     for layer, backward in ((0, False), (3, False), (2, True)):
         model = mlp()
         model[layer] = With(Trap(lambda: 1 / 0, backward))
-        pipe, plain = both(model, balance, chunks=4, schedule=schedule, checkpoint="never")
+        pipe, plain = both(
+            model, balance, chunks=4, schedule=schedule, checkpoint="never", exact=False
+        )
         with pytest.raises(ZeroDivisionError) as caught:
             step(pipe)
         assert_names(caught, layer // balance[0])
@@ -254,7 +240,7 @@ def test_an_exception_in_one_replica_reaches_the_other(shard):
     model = nn.Sequential(*mlp(1), With(Trap(lambda: 1 / (dist.get_rank() - 3), backward=True)))
     plain = copy.deepcopy(model)
     plain[1].function.calls = 3
-    pipe = DistributedPipe(model, [1, 1], chunks=4, data_parallel=2, shard=shard)
+    pipe = DistributedPipe(model, [1, 1], chunks=4, data_parallel=2, shard=shard, exact=False)
     with pytest.raises(ZeroDivisionError) as caught:
         step(pipe)
     assert_names(caught, 1)

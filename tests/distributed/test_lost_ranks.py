@@ -34,7 +34,7 @@ def lose_a_rank(how, victim, note, **options):
     layers = [
         With(Trap(fail)) if how != "between steps" else nn.Linear(4, 4) for _ in range(stages)
     ]
-    pipe = DistributedPipe(nn.Sequential(*layers), [1] * stages, chunks=4, **options)
+    pipe = DistributedPipe(nn.Sequential(*layers), [1] * stages, chunks=4, exact=False, **options)
     with pytest.raises((RuntimeError, KeyboardInterrupt)) as caught:
         step(pipe)
         fail()
@@ -91,7 +91,9 @@ def hang_a_rank(folder):
     # Only one rank times out, and it has to free the other.
     torch_compat.timeout_of = lambda _: timedelta(seconds=4 if dist.get_rank() == 2 else 100)
     dist.barrier()
-    pipe = DistributedPipe(nn.Sequential(*mlp(1), With(Trap(hang)), *mlp(1)), [1] * 3, chunks=4)
+    pipe = DistributedPipe(
+        nn.Sequential(*mlp(1), With(Trap(hang)), *mlp(1)), [1] * 3, chunks=4, exact=False
+    )
     with pytest.raises(RuntimeError) as caught:
         step(pipe)
     (folder / str(dist.get_rank())).touch()

@@ -16,7 +16,7 @@ from pipe_adapter.distributed.agreement import fingerprint
 from pipe_adapter.distributed.frames import FrameSizes
 from pipe_adapter.distributed.layout import RankLayout, check_devices
 from pipe_adapter.distributed.message import Message, unpack
-from pipe_adapter.stage.split_backward import backward_to_inputs
+from pipe_adapter.runtime.split_backward import backward_to_inputs
 from tests.distributed.ranks import needs_pipelining
 
 pytestmark = needs_pipelining

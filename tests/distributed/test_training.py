@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from pipe_adapter import DistributedPipe, Pipe
-from pipe_adapter.stage.task import is_recomputing
+from pipe_adapter.runtime.task import is_recomputing
 from tests.distributed.models import (
     SCHEDULES,
     Apply,
@@ -73,7 +73,8 @@ def test_the_schedule_is_the_one_named(schedule, expected):
         return x
 
     model = nn.Sequential(nn.Linear(4, 4), Apply(watch), nn.Linear(4, 4))
-    pipe = DistributedPipe(model, [2, 1], chunks=4, schedule=schedule, checkpoint="never")
+    options = {"schedule": schedule, "checkpoint": "never", "exact": False}
+    pipe = DistributedPipe(model, [2, 1], chunks=4, **options)
     x, y = batch()
     pipe.train_step(x, target=y, loss_fn=F.mse_loss)
     assert "".join(events) == ("" if dist.get_rank() else expected)
@@ -88,7 +89,9 @@ def test_zero_bubble_passes_a_gradient_on_before_the_weights_get_theirs():
         return linear(x)
 
     model = nn.Sequential(*mlp(3), With(watch))
-    pipe, _ = both(model, [1] * 4, chunks=4, schedule="zero_bubble", checkpoint="never")
+    pipe, _ = both(
+        model, [1] * 4, chunks=4, schedule="zero_bubble", checkpoint="never", exact=False
+    )
     x, y = batch()
     pipe.train_step(x, target=y, loss_fn=F.mse_loss)
     assert early[:2] == ([True, True] if dist.get_rank() else [])
@@ -103,7 +106,9 @@ def test_zero_bubble_passes_a_gradient_on_before_the_weights_get_theirs():
 def test_checkpoint_decides_what_runs_again(checkpoint, expected):
     again = []
     layers = [With(lambda f, x: again.append(is_recomputing()) or f(x).tanh()) for _ in range(2)]
-    pipe = DistributedPipe(nn.Sequential(*layers), [1, 1], chunks=4, checkpoint=checkpoint)
+    pipe = DistributedPipe(
+        nn.Sequential(*layers), [1, 1], chunks=4, checkpoint=checkpoint, exact=False
+    )
     x, y = batch()
     pipe.train_step(x, target=y, loss_fn=F.mse_loss)
     assert (len(again) - sum(again), sum(again)) == (4, expected[dist.get_rank()])
@@ -183,9 +188,9 @@ def test_losses_count_by_their_targets():
 
 
 @on_ranks(2)
-def test_batch_norm_is_updated_once_for_each_micro_batch():
+def test_without_the_check_batch_norm_is_updated_once_for_each_micro_batch():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4))
-    pipe, plain = both(model, [2, 1], chunks=4, schedule="gpipe")
+    pipe, plain = both(model, [2, 1], chunks=4, schedule="gpipe", exact=False)
     x, y = batch(16)
     pipe.train_step(x, target=y, loss_fn=F.mse_loss)
     F.mse_loss(torch.cat([plain(rows) for rows in x.chunk(4)]), y).backward()

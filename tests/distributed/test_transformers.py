@@ -2,6 +2,8 @@
 
 import copy
 import importlib.util
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from pipe_adapter import DistributedPipe
+from pipe_adapter import DistributedPipe, NotSplitWarning, explain
 from tests.blocks.models import (
     CASES,
     GENERATORS,
@@ -22,7 +24,7 @@ from tests.blocks.models import (
     text_batch,
 )
 from tests.distributed.models import assert_same_gradients
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import needs_pipelining, on_ranks, run_on
 
 
 def needs(package):
@@ -50,7 +52,7 @@ def check_step(pipe, plain, batch):
 @on_ranks(3)
 def test_steps_and_calls_are_the_plain_models_at_any_shape(name):
     build, make_batch = CASES[name]
-    pipe, plain = both(build(), BALANCES.get(name))
+    pipe, plain = both(build(), BALANCES.get(name), chunks=1 if name == "StateOnSelf" else 2)
     batch = make_batch()
     check_step(pipe, plain, batch)
     shorter = {k: (v[:3, :-1] if v.dim() == 2 else v[:3]).clone() for k, v in batch.items()}
@@ -70,8 +72,63 @@ def test_hidden_states_and_attentions_come_from_every_stage():
 
 @on_ranks(3)
 def test_the_balancing_loss_counts_every_stages_routers():
-    pipe, plain = both(mixtral(), chunks=1, checkpoint="always")
-    check_step(pipe, plain, text_batch() | {"output_router_logits": True})
+    pipe, plain = both(mixtral(), checkpoint="always")
+    with pytest.warns(NotSplitWarning):
+        check_step(pipe, plain, text_batch() | {"output_router_logits": True})
+    check_step(pipe, plain, text_batch())
+    assert explain(pipe).chunks == 2
+
+
+def check_own_loss(replicas):
+    for counted in (False, True):
+        pipe, plain = both(llama().train(), data_parallel=replicas)
+        batch = text_batch(rows=6)
+        batch["labels"][:2, 3:] = -100
+        count = {"num_items_in_batch": torch.tensor(50)} if counted else {}
+        plain(**batch, **count).loss.backward()
+        own = {key: value.chunk(replicas)[pipe.replica] for key, value in batch.items()}
+        assert_near(pipe.train_step(**own, **count), plain(**own, **count).loss.detach())
+        assert_same_gradients(pipe, plain, atol=2e-5, rtol=1e-4)
+        assert explain(pipe).chunks == 2
+
+
+@needs_pipelining
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_models_own_loss_with_and_without_a_count(replicas):
+    run_on(2 * replicas, check_own_loss, replicas=replicas)
+
+
+@needs("peft")
+@needs("bitsandbytes")
+@on_ranks(2)
+def test_lora_on_an_8_bit_model(tmp_path):
+    import peft
+    import transformers
+
+    folder = tmp_path / str(dist.get_rank())
+    with mock.patch.object(dist, "get_rank", lambda *_: 0):  # Only rank 0 would write.
+        llama().save_pretrained(folder)
+
+    def build():
+        config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=config, device_map="cpu"
+        )
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), settings).train()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        plain, batch = build(), text_batch()
+        plain(**batch).loss.backward()
+        for chunks in (1, 2):
+            (pipe := DistributedPipe(build(), chunks=chunks)).train_step(**batch)
+            for name, parameter in pipe.named_parameters():
+                if parameter.requires_grad:
+                    expected = plain.get_parameter(name).grad
+                    assert (parameter.grad - expected).norm() < 0.05 * expected.norm()
 
 
 @on_ranks(3)

@@ -157,8 +157,7 @@ def test_outputs_join_as_on_pipe():
     x, table = torch.randn(6, 4), torch.randn(3, 3)
     output = pipe(x, NoChunk(table))
     assert output.pop("name") == "a"
-    sums = x.relu().view(2, -1).sum(1)
-    assert_close(output, {"x": x.relu(), "table": table, "sum": sums})
+    assert_close(output, {"x": x.relu(), "table": table, "sum": x.relu().sum()})
 
 
 @on_ranks(2)

@@ -7,7 +7,9 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from pipe_adapter import Pipe
 from pipe_adapter.fairseq import keys
 from tests.fairseq.toy import ORDINARY, SHARED, assert_same_translations, pipeline
 
@@ -173,7 +175,7 @@ def test_each_step_decodes_one_token_and_follows_the_beams(toy, variant):
     lengths = set()
     piped.model[6].fc1.register_forward_hook(lambda _, args, __: lengths.add(len(args[0])))
     tokens, state = torch.full((22, 1), 2), {}
-    for sentences, chunks in [(11, 3), (11, 3), (8, 4), (8, 2), (8, 5), (1, 5), (1, 1)]:
+    for sentences, chunks in [(11, 3), (11, 1), (8, 4), (8, 2), (8, 1), (8, 5), (1, 5), (1, 1)]:
         piped.decoder.model.chunks = chunks
         expected = piped.decoder(tokens, encoded)[0][:, -1:]
         lengths.clear()
@@ -184,6 +186,17 @@ def test_each_step_decodes_one_token_and_follows_the_beams(toy, variant):
         piped.decoder.reorder_incremental_state_scripting(state, order)
         encoded = piped.encoder.reorder_encoder_out(encoded, order)
         tokens = torch.cat([tokens[order], torch.randint(4, 12, (len(order), 1))], dim=1)
+
+
+@pytest.mark.parametrize(("chunks", "least_rows"), [(1, 1), (4, 128)])
+def test_a_step_that_is_not_split_calls_no_pipe(toy, monkeypatch, chunks, least_rows):
+    """A pipe's own work would be a quarter of the step."""
+    monkeypatch.setattr("pipe_adapter.fairseq.halves._LEAST_ROWS", least_rows)
+    ordinary, piped = pair(toy, pipeline("[5,1,2]", chunks), "shared")
+    expected, called = toy.search(ordinary), []
+    with register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        assert_same_translations(toy.search(piped), expected)
+    assert [module for module in called if isinstance(module, Pipe)] == [piped.encoder.model]
 
 
 def test_clipping_with_the_norm_on_another_device(fairseq, lazy):
@@ -225,12 +238,13 @@ def test_generation_options_that_the_layers_lack(toy, option):
         toy.build(pipeline()).prepare_for_inference_(flags)
 
 
-def test_stages_on_really_different_devices(toy, lazy):
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_stages_on_really_different_devices(toy, lazy, chunks):
     flags = f"{SHARED} --decoder-learned-pos"  # The lazy backend cannot take a row of sinusoids.
     ordinary, piped = toy.build(f"{ORDINARY} {flags}"), toy.build(f"{pipeline()} {flags}")
     args = toy.parse(f"{pipeline()} {flags}")
     halves = type(piped).build_model_base(args, toy.task)
-    model = type(piped)(*halves, [4, 1, 2, 1], ["cpu", lazy, "cpu", "cpu"], 2, "never")
+    model = type(piped)(*halves, [4, 1, 2, 1], ["cpu", lazy, "cpu", "cpu"], chunks, "never")
     model.load_state_dict(ordinary.state_dict())
     model.cuda().to("cpu").to(device="cpu", dtype=torch.float32)
     assert {p.device.type for p in model.parameters()} == {"cpu", "lazy"}

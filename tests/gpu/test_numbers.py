@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
-from pipe_adapter import NoChunk, Pipe
+from pipe_adapter import NoChunk, Pipe, explain
 from pipe_adapter.schedules import SCHEDULES, layout
 from tests.gpu.machine import KIND, layouts
 from tests.support import (
@@ -77,7 +77,8 @@ def test_recomputation_draws_the_same_masks(devices, layer, call):
     model, seen = nn.Sequential(nn.Linear(4, 4), layer(), layer(), nn.Linear(4, 4)), []
     model[3].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
     model.append(nn.Linear(4, 4))
-    pipe = Pipe(model, [2, 2, 1], devices=[*devices, 0], chunks=4, checkpoint="always")
+    # The hook keeps what it sees, so by default it would get the whole batch.
+    pipe = Pipe(model, [2, 2, 1], devices=[*devices, 0], chunks=4, checkpoint="always", exact=False)
     for x, y in torch.ones(2, 2, 8, 5, 4):
         if call == "train_step":
             pipe.train_step(x, target=y, loss_fn=mse_loss)
@@ -86,6 +87,14 @@ def test_recomputation_draws_the_same_masks(devices, layer, call):
     # Only their masks tell the micro-batches apart, and each ran twice.
     _, counts = torch.stack(seen).cpu().unique(dim=0, return_counts=True)
     assert counts.tolist() == [2] * 8
+
+
+@two_stages
+@pytest.mark.parametrize("layer", [nn.Dropout, Recurrent], ids=["dropout", "cuDNN's dropout"])
+def test_a_model_with_dropout_is_split(devices, layer):
+    pipe = Pipe(nn.Sequential(layer(), layer()), [1, 1], devices=devices, chunks=4)
+    pipe(torch.randn(8, 5, 4))
+    assert (explain(pipe).split, explain(pipe).reason) == ([""], None)
 
 
 @two_stages

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipe_adapter import Pipe
@@ -58,7 +59,7 @@ class Own(nn.Module):
         self.register_buffer("table", torch.rand(1 << 18, 4))
 
     def forward(self, x):
-        return x + self.table[: len(x)]
+        return x + self.table[0]
 
 
 @calls
@@ -66,7 +67,8 @@ class Own(nn.Module):
 @layouts([0, 0, 0], [0, 1, 0], [0, 1, 2])
 def test_the_host_does_not_wait_after_the_first_step(devices, checkpoint, call, no_host_waits):
     model = nn.Sequential(Own(), nn.BatchNorm1d(4), nn.Dropout(), *awkward_model())
-    pipe = Pipe(model, [5, 5, 2], devices=devices, chunks=4, checkpoint=checkpoint)
+    options = {"chunks": 4, "checkpoint": checkpoint, "deferred_batch_norm": True}
+    pipe = Pipe(model, [5, 5, 2], devices=devices, **options)
     x, y = torch.randn(8, 4), torch.tensor([-100, 0, 1, 2] * 2)
     batch = x.to(pipe.devices[0]), y.to(pipe.devices[-1])
     step(pipe, call, *batch, nn.CrossEntropyLoss())
@@ -74,26 +76,48 @@ def test_the_host_does_not_wait_after_the_first_step(devices, checkpoint, call, 
         step(pipe, call, *batch, nn.CrossEntropyLoss())
 
 
+class HideRecordStream(TorchDispatchMode):
+    """Keep ``record_stream`` from the modes that were entered before this one.
+
+    Its schema says that it writes its tensor, though it touches no memory. torch 2.10's sanitizer
+    believes the schema, and reports a race with the copy that reads the tensor.
+    """
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_hidden = function is torch.ops.aten.record_stream.default
+        with no_dispatch() if is_hidden else nullcontext():
+            return function(*args, **kwargs or {})
+
+
 def train_on_one_gpu():
     for devices in ([0, 0, 0], ["cpu", 0, "cpu"], [0, "cpu", 0]):
         pipe, plain = pair(awkward_model(), [2, 5, 2], devices=devices, chunks=3)
         for call in ("pipe(x)", "train_step"):
             x, y = torch.randn(2, 7, 4)
-            step(pipe, call, x, y)
+            with HideRecordStream():
+                step(pipe, call, x, y)
             mse_loss(plain(x), y).backward()
         assert_same_gradients(pipe, plain, **CLOSE)
 
 
 class Onlooker(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.add(function)
         return function(*args, **kwargs or {})
 
 
 def test_under_torchs_stream_sanitizer():
     """It takes every kernel to be on the current GPU, so it can judge only one."""
     if KIND != "cuda":
-        with Onlooker():  # The sanitizer is such a mode, under which tasks run in this thread.
+        # The sanitizer is such a mode, under which tasks run in this thread.
+        with Onlooker() as onlooker:
             train_on_one_gpu()
+        assert torch.ops.aten.copy_.default in onlooker.seen
+        assert torch.ops.aten.record_stream.default not in onlooker.seen
         return
     # It has to see every allocation, and cannot be switched off.
     code = f"from {__name__} import train_on_one_gpu; train_on_one_gpu()"

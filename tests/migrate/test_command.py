@@ -233,7 +233,7 @@ def test_a_notebook_is_one_program(migrate, style):
     )
     after = notebook(
         *(magics, "from torch import nn\nfrom pipe_adapter import Pipe", "", text, bash),
-        *("", "p = Pipe(nn.Sequential(nn.ReLU()), chunks=2)", "%%time\np(x)  # é\n"),
+        *("", "p = Pipe(nn.Sequential(nn.ReLU()), chunks=2, exact=False)", "%%time\np(x)  # é\n"),
         **style,
     )
     path = write("a.ipynb", before)
@@ -291,8 +291,14 @@ DEEP = 100_000
         ("a.py", "x = " + "[" * DEEP + "]" * DEEP),
         ("a.py", "x = " + "-" * DEEP + "1"),
         ("a.py", "import torchgpipe\nx = " + "1 + " * DEEP + "1"),
+        # Python's own tree for these is flat, or its parser stops at the syntax of another version.
+        ("a.py", "import torchgpipe\nx = " + "a or " * DEEP + "1"),
+        ("a.py", "import torchgpipe\nx = (\n" + "'a'\n" * DEEP + ")"),
+        ("a.py", "import torchgpipe" + ".a" * DEEP),
+        ("a.py", "type X = int\nx = " + "-" * DEEP + "1"),
+        ("a.py", "type X = int\nif a: pass\n" + "elif a:\n    pass\n" * DEEP),
     ],
-    ids=["notebook", "brackets", "signs", "sum"],
+    ids=["notebook", "brackets", "signs", "sum", "or", "strings", "dots", "newer", "newer elif"],
 )
 def test_a_file_nested_too_deeply_is_one_line_and_the_rest_go_on(migrate, name, content):
     write(name, content)
@@ -301,3 +307,26 @@ def test_a_file_nested_too_deeply_is_one_line_and_the_rest_go_on(migrate, name, 
     [remark, _] = err.splitlines()
     assert status == 0 and remark.startswith(name) and "nested too deeply" in remark
     assert other.read_text(encoding="utf-8") == NEW
+
+
+@pytest.mark.parametrize("length", [100, 400, 600, 1500])
+@pytest.mark.parametrize("name", ["a.py", "a.ipynb"])
+def test_an_elif_chain_is_migrated_or_its_place_is_named(migrate, name, length):
+    chain = "if a: pass\n" + "elif a: pass\n" * length
+    cells = {"cells": [{"cell_type": "code", "source": OLD + chain}]}
+    path = write(name, OLD + chain if name == "a.py" else json.dumps(cells))
+    before = path.read_bytes()
+    status, _, err = migrate("--write", "--check", ".")
+    if length == 100:
+        assert status == 0 and b"pipe_adapter" in path.read_bytes()
+    else:
+        last_line = (OLD + chain).count("\n")
+        assert (status, path.read_bytes()) == (1, before)
+        assert f":{last_line}: todo: left alone: it is nested too deeply" in err
+
+
+def test_a_long_flat_file_is_not_taken_for_a_deep_one(migrate):
+    flat = "x = [" + "-1, " * 1100 + "]\n" + "if a: b\nelif c: d\n" * 100 + "a.b; " * 800 + "\n"
+    path = write("a.py", OLD + flat)
+    assert migrate("--write", "--check", ".")[0] == 0
+    assert path.read_text(encoding="utf-8") == NEW + flat

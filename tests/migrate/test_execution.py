@@ -68,6 +68,7 @@ MODELS = [
     ("nn.Sequential(nn.Linear(3, 3), nn.Tanh(), Residual())", ""),
     ("nn.Sequential(*[nn.Sequential(Residual(), nn.GELU()) for _ in range(3)])", ""),
     ("nn.Sequential(nn.Dropout(0.3), Residual(), nn.Dropout(0.3))", "torch"),
+    ("nn.Sequential(nn.Linear(3, 3), nn.Softmax(dim=0), Residual())", ""),  # It mixes the rows.
     ("nn.Sequential(nn.Linear(3, 3), Fork(), Join())", "torch"),
     ("nn.Sequential(Residual(), Doubled(nn.Linear(3, 3)), nn.Tanh())", "torch"),
     ("Doubled(nn.Linear(3, 3), nn.Tanh(), Residual())", "fairscale torchgpipe torch"),

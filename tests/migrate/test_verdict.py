@@ -84,13 +84,13 @@ def test_fairscale_keeps_its_dialect(body, reason):
     ("before", "after"),
     [
         ("Pipe(m, 4, 'never', False)", "Pipe(m, chunks=4, checkpoint='never', deferred_batch_n"),
-        ("Pipe(m, (4))", "Pipe(m, chunks=(4))"),
-        ("n = 4\nPipe(m, n)", "Pipe(m, chunks=n)"),
-        ("Pipe(m, n := 4)", "Pipe(m, chunks=(int(n := 4)))"),
-        ("Pipe(m, 8 / 2, cfg.mode)", "Pipe(m, chunks=int(8 / 2), checkpoint=str(cfg.mode))"),
-        ("n = 4\nn /= 2\nPipe(m, n)", "Pipe(m, chunks=int(n))"),
-        ("a.add_argument('--n', type=int)\nc = a.parse_args()\nPipe(m, c.n)", "chunks=c.n)"),
-        ("a.add_argument('--n')\nc = a.parse_args()\nPipe(m, c.n)", "chunks=int(c.n))"),
+        ("Pipe(m, (4))", "Pipe(m, chunks=(4), exact=False)"),
+        ("n = 4\nPipe(m, n)", "Pipe(m, chunks=n, exact=False)"),
+        ("Pipe(m, n := 4)", "Pipe(m, chunks=(int(n := 4)), exact=False)"),
+        ("Pipe(m, 8 / 2, cfg.mode)", "chunks=int(8 / 2), checkpoint=str(cfg.mode), exact=F"),
+        ("n = 4\nn /= 2\nPipe(m, n)", "Pipe(m, chunks=int(n), exact=False)"),
+        ("a.add_argument('--n', type=int)\nc = a.parse_args()\nPipe(m, c.n)", "chunks=c.n, "),
+        ("a.add_argument('--n')\nc = a.parse_args()\nPipe(m, c.n)", "chunks=int(c.n), "),
         ("m = Pipe(m)\ny = m(x).local_value() + m.forward(x).to_here()", "y = m(x) + m.forward(x)"),
         ("p = Pipe(m)\nfor x in xs:\n y = p(x)\n y = y.local_value()\n f(y)", " y = p(x)\n f(y)"),
         ("p = Pipe(m)\ny = (p(x)\n  .local_value())", "y = (p(x))"),
@@ -103,6 +103,28 @@ def test_torch_calls_are_rewritten(before, after):
     result = torch_pipe(before)
     assert_native(result)
     assert after in result.code
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Pipe(m, [2])", "Pipe(m, [2], exact=False)"),
+        ("Pipe(m, ([2]),)", "Pipe(m, ([2]), exact=False,)"),
+        ("Pipe(m, [2], chunks=n)", "Pipe(m, [2], chunks=int(n), exact=False)"),
+        ("P = Pipe\nP(m, [2]); P(m, [2])", "P(m, [2], exact=False); P(m, [2], exact=False)"),
+        ("Pipe(\n  m, [2]  # why\n)", "Pipe(\n  m, [2], exact=False  # why\n)"),
+        ("Pipe(\n  m,\n  [2],  # why\n)", "Pipe(\n  m,\n  [2],  # why\n  exact=False,\n)"),
+        ("Pipe(m,\n  [2],)", "Pipe(m,\n  [2], exact=False,)"),
+    ],
+)
+def test_the_native_pipe_keeps_the_old_numbers(before, after):
+    result = fairscale(before)
+    assert_native(result)
+    assert result.code.endswith(f"{after}\n")
+
+
+def test_a_dialect_is_not_passed_exact():
+    assert "exact" not in fairscale("Pipe(m, [2]).state_dict()").code
 
 
 def test_a_real_rref_keeps_its_local_value():

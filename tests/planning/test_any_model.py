@@ -1,6 +1,7 @@
 """Plans for models that are no ``nn.Sequential``, against the model's own forward and backward."""
 
 import copy
+from collections import UserDict
 
 import pytest
 import torch
@@ -76,6 +77,37 @@ def test_costs_are_those_of_the_whole_model(order, measure):
     assert sum(layer.flops for layer in planned.layers) == real_flops(model, tokens=TOKENS)
 
 
+class Sharing(nn.Linear):
+    def forward(self, x, shared):
+        x = super().forward(x).tanh()
+        shared["all"].append(x.sin())
+        shared["last"] = x = x * shared.get("last", 1) * shared["all"][0]
+        return x.cos()
+
+
+@pytest.mark.parametrize("measure", [False, True])
+@pytest.mark.parametrize("mapping", [dict, UserDict])
+def test_blocks_may_write_to_their_arguments(mapping, measure):
+    class Shared(nn.ModuleList):
+        def forward(self, x):
+            shared = mapping(all=[])
+            for layer in self:
+                x = layer(x, shared)
+            return (x + torch.stack(shared["all"]) @ self[0].weight.detach()).sum()
+
+    model, x = Shared(Sharing(8, 8) for _ in range(4)), torch.ones(16, 8)
+    planned = plan(model, x, stages=1, measure=measure)
+    assert sum(layer.flops for layer in planned.layers) == real_flops(model, x=x)
+    assert planned.stages[0].memory.activations == pytest.approx(saved_bytes(model, x), rel=0.05)
+
+
+def test_backward_is_counted_outside_the_blocks_if_only_they_train():
+    model = Model().requires_grad_(False)
+    model.layers.requires_grad_()
+    planned = plan(model, TOKENS, labels=TOKENS, stages=1)
+    assert sum(layer.flops for layer in planned.layers) == real_flops(model, tokens=TOKENS)
+
+
 def test_what_later_blocks_use_crosses_every_cut():
     crossing = [layer.crossing for layer in plan(Model(), TOKENS, stages=1).layers]
     assert crossing == [2 * 16 * 8 * FLOAT] * 3 + [16 * 32 * FLOAT]
@@ -140,6 +172,23 @@ class TestTransformers:
         config = self.library.T5Config(vocab_size=64, d_model=16, d_kv=4, d_ff=32, num_layers=2)
         model, tokens = self.library.T5ForConditionalGeneration(config), TOKENS.view(2, 8)
         batch = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens}
+        planned = plan(model, **batch, stages=2, chunks=1)
+        assert sum(layer.flops for layer in planned.layers) == real_flops(model.train(), **batch)
+
+    @pytest.mark.parametrize("shared", [0, 2])
+    def test_gemma_4_shares_keys_and_values_between_blocks(self, shared):
+        pytest.importorskip("transformers.models.gemma4")
+        model = self.build(
+            "gemma4_text",
+            head_dim=8,
+            global_head_dim=8,
+            vocab_size_per_layer_input=64,
+            hidden_size_per_layer_input=4,
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            num_kv_shared_layers=shared,
+            attn_implementation="eager",
+        )
+        batch = {"input_ids": TOKENS.view(2, 8), "labels": TOKENS.view(2, 8)}
         planned = plan(model, **batch, stages=2, chunks=1)
         assert sum(layer.flops for layer in planned.layers) == real_flops(model.train(), **batch)
 

@@ -28,7 +28,7 @@ def transformer():
 def tied():
     embed, head = nn.Embedding(4096, 64), nn.Linear(64, 4096, bias=False)
     head.weight = embed.weight
-    tokens = torch.randint(4096, (6, 32))
+    tokens = torch.randint(4096, (9, 32))  # A micro-batch has as many rows as the check.
     return nn.Sequential(embed, nn.Linear(64, 64), nn.GELU(), head), tokens, tokens
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipe_adapter.model.balance import cut
 from pipe_adapter.planning.solver import partition
-from pipe_adapter.split.balance import cut
 
 
 def every_balance(layers, stages):

@@ -1,7 +1,8 @@
-"""What the release, commit b69c9f8, promised. Nobody edits this folder to make a change pass.
+"""What the releases promised. Nobody edits the stored files to make a change pass.
 
-Programs written against it keep working, and the files that it wrote still open. The tests use
-public names only, and nothing from the other tests. ``record.py`` wrote ``files/``.
+Programs written against a release keep working, and the files that it wrote still open. The tests
+use public names only, and nothing from the other tests. ``record.py`` wrote ``files/``, which has a
+folder for each release, named by its commit.
 """
 
 import json
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 FILES = Path(__file__).with_name("files")
+RELEASES = FIRST, SECOND = "b69c9f8", "b399125"
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
@@ -18,7 +20,7 @@ def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH, reason=f"needs torch {version}")
 
 
-def stored(name):
+def stored(release, name):
     if name.endswith(".json"):
-        return json.loads((FILES / name).read_text())
-    return torch.load(FILES / name, weights_only=False)
+        return json.loads((FILES / release / name).read_text())
+    return torch.load(FILES / release / name, weights_only=False)

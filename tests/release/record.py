@@ -1,34 +1,36 @@
-"""Write ``files/`` with the release, commit b69c9f8. No later commit may write these files.
+"""Write a release's folder in ``files/``, with that release's code and no later one.
 
-    git worktree add ../release b69c9f8
-    python tests/release/record.py ../release
+    git worktree add ../release b399125
+    python tests/release/record.py ../release b399125
 
-Each run adds what its torch can write and ``files/`` lacks. The files there come from torch
-1.13 and then torch 2.13; on another build of torch, a run adds that build's seeded results.
+Each run adds what its torch can write and the folder lacks. The files there come from torch 1.13
+and then torch 2.13.
 """
 
 import dataclasses
 import json
 import os
-import shutil
+import pickle
 import subprocess
 import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 # `tests` must come from this checkout, and `pipe_adapter` from the release.
-RELEASE = Path(sys.argv[1]).resolve()
+CHECKOUT, RELEASE = Path(sys.argv[1]).resolve(), sys.argv[2]
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import_module("tests")
-sys.path.insert(0, str(RELEASE))
-os.environ["PYTHONPATH"] = str(RELEASE)
+sys.path.insert(0, str(CHECKOUT))
+os.environ["PYTHONPATH"] = str(CHECKOUT)
 
 import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 import pipe_adapter  # noqa: E402
 from pipe_adapter.compat.names import NAMES  # noqa: E402
-from tests.release import FILES, TORCH, models, seeded, surface  # noqa: E402
+from tests.release import FILES, FIRST, SECOND, TORCH, models, surface  # noqa: E402
 
 SETTINGS = {
     "version": 1,
@@ -57,13 +59,16 @@ def write_json(path, entries):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def exported():
+    return [f"{m}:{name}" for m in surface.MODULES for name in import_module(m).__all__]
+
+
 def names(path):
-    exported = [f"{m}:{name}" for m in surface.MODULES for name in import_module(m).__all__]
     write_json(
         path,
         {
             name: None if name.partition(":")[2] in surface.UNSIGNED else surface.parameters(name)
-            for name in exported + surface.METHODS
+            for name in exported() + surface.METHODS
         },
     )
 
@@ -77,18 +82,22 @@ def flags(path):
     write_json(path, {f"{name} {flag}": v for name in found for flag, v in found[name].items()})
 
 
-def seeded_results(path):
-    write_json(path, {case: seeded.run(case) for case in seeded.CASES})
+def references(path):
+    """A program's own objects may hold any public class or function, as a ``partial`` does."""
+    public = {name: resolve_name(name) for name in exported()}
+    torch.save({name: pickle.dumps(v) for name, v in public.items() if callable(v)}, path)
 
 
-def seeded_ranks(path):
-    with tempfile.TemporaryDirectory() as folder:
-        write_json(path, seeded.on_two_ranks(Path(folder)))
+def spans(path):
+    pipe = pipe_adapter.Pipe(models.mlp(), [2, 2], devices=models.TWO_WORKERS)
+    with pipe.trace() as trace, torch.no_grad():
+        pipe(models.wave(8, 4))
+    torch.save(trace.spans, path)
 
 
 def pipes(path):
     stored = {}
-    for name, (build, wrap) in models.PIPES.items():
+    for name, (build, wrap) in models.PIPES[RELEASE].items():
         used = wrap(build())
         optimizer = models.adam(used)
         with used.trace():
@@ -107,24 +116,59 @@ def pipes(path):
     torch.save(stored, path)
 
 
+def applied_models(path):
+    stored = {}
+    for name in models.APPLIED:
+        used = models.applied(name)
+        optimizer = models.adam(used)
+        x = models.wave(8, 4)
+        with pipe_adapter.trace(used):
+            used(x).sum().backward()
+            pipe_adapter.train_step(used, x, target=x, loss_fn=torch.nn.MSELoss())
+        optimizer.step()
+        stored[name] = {
+            state: {"model": model, "weights": model.state_dict()}
+            for state, model in (("new", models.applied(name)), ("used", used))
+        }
+    torch.save(stored, path)
+
+
 def others(path):
     x = models.wave(8, 4)
     markers = {"NoChunk": pipe_adapter.NoChunk(x), "Chunk": pipe_adapter.Chunk(x, 1)}
+    if RELEASE != FIRST:
+        markers["PreChunked"] = pipe_adapter.PreChunked(x.split([3, 5]))
     torch.save(models.other_objects() | markers, path)
 
 
-def checkpoint(path):
-    pipe = pipe_adapter.Pipe(models.normed(), [2, 2], devices=models.TWO_WORKERS)
+def train_and_save(path, pipe, **options):
     optimizer = models.adam(pipe)
     models.train(pipe, optimizer)
-    pipe_adapter.save_checkpoint(path, pipe, optimizer)
-    (path / ".lock").unlink()
+    if RELEASE != FIRST:
+        options["extra"] = models.extra(dist.get_rank() if dist.is_initialized() else 0)
+    pipe_adapter.save_checkpoint(path, pipe, optimizer, **options)
+
+
+def checkpoint(path):
+    train_and_save(path, pipe_adapter.Pipe(models.normed(), [2, 2], devices=models.TWO_WORKERS))
+
+
+def trainable_checkpoint(path):
+    pipe = pipe_adapter.Pipe(models.frozen(), [2, 2], devices=models.TWO_WORKERS)
+    train_and_save(path, pipe, trainable_only=True)
 
 
 def ranks_checkpoint(path):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
-        seeded.on_two_ranks(Path(folder))
-        shutil.copytree(Path(folder, "checkpoint"), path, ignore=shutil.ignore_patterns(".lock"))
+        torch.multiprocessing.spawn(save_on_rank, (Path(folder, "store"), path), nprocs=2)
+
+
+def save_on_rank(rank, store, path):
+    dist.init_process_group("gloo", store.as_uri(), world_size=2, rank=rank)
+    train_and_save(path, pipe_adapter.DistributedPipe(models.normed(), [2, 2], chunks=1))
+    dist.barrier()
 
 
 def converted(path):
@@ -140,6 +184,13 @@ def plan(path):
     torch.save({"plan": made, "fields": dataclasses.asdict(made)}, path)
 
 
+def model_plan(path):
+    model, sample = models.residual(), torch.empty(64, 4)
+    made = pipe_adapter.plan(model, sample, stages=2, chunks=2, memory_limit="1MiB")
+    fields = dataclasses.asdict(made) | {"device_map": made.device_map}
+    torch.save({"plan": made, "fields": fields}, path)
+
+
 def plan_json(path):
     path.write_text(surface.command(*surface.PLAN))
 
@@ -153,29 +204,38 @@ def bench(path):
         subprocess.run(command, cwd=path, check=True)
 
 
+#: Each file, the torch that it needs, what writes it, and the one release that has it, if only one.
+WANTED = [
+    ("names.json", (1, 13), names, None),
+    ("old-imports.json", (1, 13), old_imports, None),
+    ("references.pt", (1, 13), references, None),
+    ("spans.pt", (1, 13), spans, None),
+    ("pipes.pt", (1, 13), pipes, None),
+    ("models.pt", (1, 13), applied_models, SECOND),
+    ("others.pt", (1, 13), others, None),
+    ("checkpoint", (1, 13), checkpoint, None),
+    ("trainable-checkpoint", (1, 13), trainable_checkpoint, SECOND),
+    ("flags.json", (2, 13), flags, None),
+    ("plan.pt", (2, 13), plan, None),
+    ("model-plan.pt", (2, 13), model_plan, SECOND),
+    ("ranks-checkpoint", (2, 10), ranks_checkpoint, None),
+    # These formats have had only one version.
+    ("converted.safetensors", (2, 13), converted, FIRST),
+    ("plan.json", (2, 13), plan_json, FIRST),
+    ("bench", (2, 13), bench, FIRST),
+]
+
+
 def main():
-    assert Path(pipe_adapter.__file__).is_relative_to(RELEASE)
-    build = seeded.fingerprint()
-    wanted = [
-        ((1, 13), "names.json", names),
-        ((1, 13), "old-imports.json", old_imports),
-        ((1, 13), f"seeded-{build}.json", seeded_results),
-        ((1, 13), "pipes.pt", pipes),
-        ((1, 13), "others.pt", others),
-        ((1, 13), "checkpoint", checkpoint),
-        ((2, 13), "flags.json", flags),
-        ((2, 10), f"seeded-ranks-{build}.json", seeded_ranks),
-        ((2, 10), "ranks-checkpoint", ranks_checkpoint),
-        ((2, 13), "converted.safetensors", converted),
-        ((2, 13), "plan.pt", plan),
-        ((2, 13), "plan.json", plan_json),
-        ((2, 13), "bench", bench),
-    ]
-    FILES.mkdir(exist_ok=True)
-    for needed, name, write in wanted:
-        if needed <= TORCH and not (FILES / name).exists():
-            write(FILES / name)
+    assert Path(pipe_adapter.__file__).is_relative_to(CHECKOUT)
+    folder = FILES / RELEASE
+    folder.mkdir(exist_ok=True)
+    for name, needed, write, only in WANTED:
+        if needed <= TORCH and only in (None, RELEASE) and not (folder / name).exists():
+            write(folder / name)
             print("Wrote", name)
+    for lock in folder.glob("*/.lock"):
+        lock.unlink()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ METHODS = [
     "pipe_adapter.compat:Skippable.isolate",
 ]
 # Programs call these with no arguments, or with those of a base class.
-UNSIGNED = ["skip", "BalanceError", "Namespace", "PipeSequential"]
+UNSIGNED = ["skip", "TORCHGPIPE_VERSION", "BalanceError", "Namespace", "PipeSequential"]
 COMMANDS = ["run", "migrate", "convert", "plan", "bench"]
 PLAN = ["plan", "tests.release.models:named", "--input", "64x4", "--chunks", "2"]
 PLAN += ["--balance", "1,3", "--memory", "1MiB", "--json"]

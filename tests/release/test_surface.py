@@ -7,23 +7,26 @@ from pkgutil import resolve_name
 
 import pytest
 
-from tests.release import stored, surface
+from tests.release import RELEASES, stored, surface
 
-NAMES = stored("names.json")
-FLAGS = stored("flags.json")
+NAMES = {release: stored(release, "names.json") for release in RELEASES}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-def test_every_name_is_still_exported():
-    for name in NAMES.keys() - surface.METHODS:
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_name_is_still_exported(release):
+    for name in NAMES[release].keys() - surface.METHODS:
         module, _, attribute = name.partition(":")
         assert attribute in import_module(module).__all__
         assert resolve_name(name) is not None
 
 
-@pytest.mark.parametrize("name", [name for name, old in NAMES.items() if old is not None])
-def test_every_call_still_means_the_same(name):
-    old, new = NAMES[name], surface.parameters(name)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(r, name) for r in RELEASES for name, old in NAMES[r].items() if old is not None],
+)
+def test_every_call_still_means_the_same(release, name):
+    old, new = NAMES[release][name], surface.parameters(name)
     by_name = {parameter[0]: parameter for parameter in new}
     for position, (parameter, kind, *default) in enumerate(old):
         if kind.startswith("VAR_"):
@@ -38,8 +41,10 @@ def test_every_call_still_means_the_same(name):
 
 
 @pytest.mark.parametrize("command", surface.COMMANDS)
-def test_every_command_line_still_parses(command):
-    old = {key.split()[1]: value for key, value in FLAGS.items() if key.split()[0] == command}
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_command_line_still_parses(release, command):
+    flags = stored(release, "flags.json")
+    old = {key.split()[1]: value for key, value in flags.items() if key.split()[0] == command}
     new = surface.flags(command)
     for flag, before in old.items():
         now = new[flag]
@@ -51,6 +56,7 @@ def test_every_command_line_still_parses(command):
 
 @pytest.mark.slow
 def test_every_old_import_is_still_served():
-    lines = [f"from {m} import {', '.join(n)}" for m, n in stored("old-imports.json").items()]
+    served = [item for r in RELEASES for item in stored(r, "old-imports.json").items()]
+    lines = [f"from {module} import {', '.join(names)}" for module, names in served]
     program = "\n".join(["import pipe_adapter", "pipe_adapter.install()", *lines])
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,4 +1,4 @@
-"""The simulated figures of docs/gpus.md. To print them: ``python -m tests.simgpu.figures``."""
+"""Print the simulated figures of docs/performance.md: ``python -m tests.simgpu.figures``."""
 
 import gc
 import threading
@@ -86,6 +86,7 @@ def scheduled(schedule, **options):
 
 def peak_microbatches(training):
     """For each GPU, how many micro-batches' activations a ``train_step`` holds at most."""
+    training.step("train_step")  # The first also runs the check, which holds two parts at once.
     before = [torch.accelerator.memory_allocated(device) for device in range(4)]
     for device in range(4):
         torch.accelerator.reset_peak_memory_stats(device)

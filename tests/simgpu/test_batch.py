@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 
-from pipe_adapter import Pipe
+from pipe_adapter import NotSplitWarning, Pipe, explain
 from tests import simgpu
 from tests.support import assert_same_gradients
 
@@ -93,21 +93,24 @@ def test_a_scaler_and_clipping_do_not_wait():
     assert_same_gradients(pipe, plain)
 
 
-def test_a_wrong_count_is_reported_in_a_later_step():
-    pipe = Pipe(layers(), [2] * 4, devices=simgpu.DEVICES, chunks=8, checkpoint="never")
-    x, labels = (tensor.to(LAST) for tensor in batch())
+def test_a_count_that_cannot_be_worked_out_ahead_is_taken_from_the_whole_batch():
+    def loss_fn(output, target):
+        return shifted(output, target.sign(), ignore_index=-1)  # sign() is not followed.
 
-    def step(target):
-        # sign() is not followed, so the counts cannot be worked out ahead.
-        pipe.train_step(
-            x, target=target, loss_fn=lambda o, t: shifted(o, t.sign(), ignore_index=-1)
-        )
-        torch.accelerator.synchronize(LAST)
-
-    step(labels.clamp(min=0))
-    with pytest.warns(UserWarning, match="loss_weight"):
-        step(labels)
-        step(labels.clamp(min=0))
+    model = layers()
+    plain, (x, labels) = copy.deepcopy(model), batch()
+    pipe = Pipe(model, [2] * 4, devices=simgpu.DEVICES, chunks=8, checkpoint="never")
+    given, target = x.to(FIRST), labels.to(LAST)
+    with pytest.warns(NotSplitWarning, match="holds the activations"):
+        pipe.train_step(given, target=target.clamp(min=0), loss_fn=loss_fn)  # With no padding.
+    pipe.zero_grad()
+    with simgpu.measure() as report:
+        loss = pipe.train_step(given, target=target, loss_fn=loss_fn)
+    assert (report.syncs, report.races, report.makespan) == ([], [], 33)
+    assert explain(pipe).split == [""]
+    (expected := loss_fn(plain(x), labels)).backward()
+    assert_close(loss.cpu(), expected)
+    assert_same_gradients(pipe, plain)
 
 
 def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():

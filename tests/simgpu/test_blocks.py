@@ -19,10 +19,8 @@ FIRST = DEVICES[0]
 @pytest.mark.parametrize("checkpoint", ["never", "always"])
 @pytest.mark.parametrize("name", models.CASES)
 def test_training(name, checkpoint):
-    make_model, make_batch = models.CASES[name]
-    model, plain = models.pipelined(make_model(), DEVICES, checkpoint=checkpoint)
     with simgpu.measure() as report:
-        models.assert_trains_alike(model, plain, make_batch(), FIRST)
+        models.assert_case_trains_alike(name, DEVICES, FIRST, checkpoint=checkpoint)
     assert not report.races
 
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from pipe_adapter import Pipe, convert_to_balance
 from tests import simgpu
 from tests.simgpu.steps import CALLS, CHUNKS, FEATURES, WIDTH, Block, Training
-from tests.support import mlp, modes
+from tests.support import Do, mlp, modes
 
 calls = pytest.mark.parametrize("call", CALLS)
 
@@ -109,3 +109,16 @@ def test_layers_see_their_own_gpu_as_the_current_one():
 
     pipe = Pipe(nn.Sequential(Ones(), Ones()), [1, 1], devices=[1, 3], chunks=2)
     assert_close(pipe(torch.zeros(2, WIDTH)).cpu(), torch.full((2, WIDTH), 2.0))
+
+
+def test_a_derivative_through_another_device_is_an_error():
+    def position_and_energy(x):
+        return x.requires_grad_(), x.sin()
+
+    def force(both):
+        return torch.autograd.grad((both[0] * both[1]).sum(), both[0], create_graph=True)[0]
+
+    model = nn.Sequential(Do(position_and_energy), Do(force))
+    pipe = Pipe(model, [1, 1], devices=simgpu.DEVICES, chunks=2)
+    with pytest.raises(RuntimeError, match="Put those layers in one stage"):
+        pipe(torch.randn(4, 4))

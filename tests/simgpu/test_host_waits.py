@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from pipe_adapter import explain
 from tests import simgpu
-from tests.simgpu.steps import CALLS, FEATURES, ROWS, WIDTH, Training
+from tests.simgpu.steps import CALLS, FEATURES, ROWS, WIDTH, Block, Training
 from tests.support import modes
 
 calls = pytest.mark.parametrize("call", CALLS)
@@ -19,7 +20,7 @@ class Table(nn.Module):
         self.register_buffer("table", torch.rand(1 << 16, WIDTH))
 
     def forward(self, x):
-        return x + self.table[: len(x)]
+        return x + self.table[0]
 
 
 class Counter(nn.Module):
@@ -39,15 +40,41 @@ def stateful_layers():
 
 @calls
 @modes
-def test_with_own_layers_buffers_batch_norm_and_dropout(checkpoint, call):
-    report = Training(*FEATURES, extra=stateful_layers, checkpoint=checkpoint).measure(call)
+def test_with_own_layers_a_buffer_and_dropout(checkpoint, call):
+    def extra():
+        return nn.Sequential(Table(), nn.Dropout())
+
+    training = Training(*FEATURES, extra=extra, checkpoint=checkpoint)
+    report = training.measure(call)
+    assert (report.syncs, report.races, explain(training.pipe).split) == ([], [], [""])
+
+
+@pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+@calls
+@modes
+@pytest.mark.parametrize("exact", [True, False], ids=["whole", "in micro-batches"])
+def test_with_batch_norm_and_a_buffer_that_changes(exact, checkpoint, call):
+    training = Training(*FEATURES, extra=stateful_layers, checkpoint=checkpoint, exact=exact)
+    report = training.measure(call)
     assert (report.syncs, report.races) == ([], [])
+    assert explain(training.pipe).split == ([] if exact else [""])
+
+
+@pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+@calls
+def test_with_layers_that_are_split_from_a_later_stage_on(call):
+    layers = nn.Sequential(Block(), nn.BatchNorm1d(WIDTH), Block(), Block(), Block()), [2, 1, 1, 1]
+    training = Training(layers=layers)
+    report = training.measure(call)
+    assert (report.syncs, report.races, explain(training.pipe).split) == ([], [], ["2", "3", "4"])
+    training.assert_plain_numbers()
 
 
 @calls
 def test_with_deferred_batch_norm(call):
-    report = Training(extra=stateful_layers, deferred_batch_norm=True).measure(call)
-    assert (report.syncs, report.races) == ([], [])
+    training = Training(extra=lambda: nn.BatchNorm1d(WIDTH), deferred_batch_norm=True)
+    report = training.measure(call)
+    assert (report.syncs, report.races, explain(training.pipe).split) == ([], [], [""])
 
 
 @calls

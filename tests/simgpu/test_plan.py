@@ -1,5 +1,7 @@
 """Predicted memory against each simulated GPU's own peak, under every schedule."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,10 @@ from torch import nn
 from pipe_adapter import Pipe, apply_pipeline, plan, train_step
 from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 from tests import simgpu
+from tests.planning.quantized import save_model, with_lora
 
 WIDTH = 64
+ROWS = 12  # A micro-batch has as many as the first step's check.
 
 
 def block():
@@ -23,6 +27,7 @@ def peaks(planned):
 
 def real_peaks(build, step):
     """What ``build()`` and two rounds of ``step(built)`` add to each device at the most."""
+    gc.collect()
     before = [torch.accelerator.memory_allocated(index) for index in range(4)]
     built = build()
     for index in range(4):
@@ -66,7 +71,7 @@ def test_peaks_of_a_language_model(schedule):
     config = transformers.LlamaConfig(
         vocab_size=512, num_hidden_layers=8, attn_implementation="eager", **sizes
     )
-    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(512, (8, 64))
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(512, (ROWS, 64))
     trains = schedule != "inference"
     options = {"stages": 4, "chunks": 4, "schedule": schedule, "optimizer": "sgd"}
     options |= {"labels": tokens} if trains else {"logits_to_keep": 1}
@@ -89,5 +94,24 @@ def test_peaks_of_a_language_model(schedule):
             model(inputs, labels=inputs).loss.backward()
         else:
             train_step(model, inputs, labels=inputs)
+
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
+
+
+def test_peaks_with_lora(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    save_model(tmp_path, vocab_size=2048, num_hidden_layers=8)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    model.set_attn_implementation("eager")
+    model, tokens = with_lora(model), torch.randint(2048, (ROWS, 64))
+    p = plan(model, tokens, labels=tokens, stages=4, chunks=4, optimizer="sgd")
+
+    def build():
+        chosen = {"chunks": p.chunks, "checkpoint": p.checkpoint}
+        return apply_pipeline(model, p.balance, devices=simgpu.DEVICES, **chosen)
+
+    def step(model):
+        inputs = tokens.to("sim:0")
+        train_step(model, inputs, labels=inputs)
 
     assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)

@@ -29,6 +29,19 @@ def test_dropout_does_not_depend_on_recomputation(devices, call):
     assert_same_bits(others, [first] * len(others))
 
 
+def test_checking_the_loss_leaves_the_generators_of_running_stages_alone():
+    def extra():
+        return nn.Sequential(*(nn.Dropout(0.1) for _ in range(6)))
+
+    def first_step():
+        torch.manual_seed(0)
+        training = Training(extra=extra, checkpoint="always", exact=False)
+        return training.step("train_step").cpu(), gradients(training.pipe)
+
+    first, *others = (first_step() for _ in range(6))  # The threads' timing differs each time.
+    assert_same_bits(others, [first] * len(others))
+
+
 @calls
 def test_dropout_on_a_gpu_leaves_the_cpus_generator_alone(call):
     training = Training(extra=nn.Dropout)

@@ -8,11 +8,11 @@ from types import CodeType
 
 import pytest
 
-from pipe_adapter.engine import transfer
+from pipe_adapter.runtime import transport
 from tests.simgpu.steps import CALLS, FEATURES, Training
 from tests.simgpu.test_streams import LAYOUTS, train_on_own_streams
 
-SOURCE = inspect.getsource(transfer)
+SOURCE = inspect.getsource(transport)
 ORDERING = {"wait_event", "wait_stream", "record_stream", "synchronize"}
 
 
@@ -36,8 +36,8 @@ def remove(index, monkeypatch):
     tree = ast.parse(SOURCE)
     statement, path = list(orderings(tree))[index]
     statement.value = ast.copy_location(ast.Constant(None), statement)
-    code = reduce(inner_code, path, compile(tree, transfer.__file__, "exec"))
-    monkeypatch.setattr(reduce(getattr, path, transfer), "__code__", code)
+    code = reduce(inner_code, path, compile(tree, transport.__file__, "exec"))
+    monkeypatch.setattr(reduce(getattr, path, transport), "__code__", code)
 
 
 def first_fault():

@@ -141,6 +141,14 @@ def test_state_of_any_shape_and_state_for_no_parameter(tmp_path):
     assert len(optimizer.state) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model(tmp_path):
+    saved, loaded = (torch.jit.script(nn.Linear(2, 2)) for _ in "ab")
+    save_checkpoint(tmp_path, saved)
+    load_checkpoint(tmp_path, loaded)
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
 def test_sparse_momentum(tmp_path):
     model = nn.Sequential(nn.Embedding(5, 2, sparse=True))
     expected, optimizer = (optim.SGD(model.parameters(), lr=1, momentum=0.9) for _ in "ab")

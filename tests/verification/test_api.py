@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from pipe_adapter import Chunk, NoChunk, Pipe, PreChunked, apply_pipeline, compat
-from pipe_adapter.verification.api import verify
+from pipe_adapter import Chunk, NoChunk, Pipe, PreChunked, apply_pipeline, compat, explain, verify
 from tests.support import WORKER_EACH, Do, Pop, Scale, Stash, assert_same_bits, layouts, needs_torch
 
+pytestmark = pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
+
 MSE = nn.MSELoss()
+checked_or_not = pytest.mark.parametrize("exact", [False, True])
 
 
 def around(*layers, devices=WORKER_EACH, chunks=4, kind=Pipe, **options):
@@ -51,15 +53,16 @@ RANDOM = {
     "always on": lambda: Do(functional.dropout),
     "sampling": lambda: Do(lambda x: x + torch.randn_like(x) * x.exp()),
     "drop path": DropPath,
-    "python": Sometimes,
+    "integers": lambda: Do(lambda x: x * torch.randint(9, x.shape)),
     "lstm": Recurrent,
 }
 
 
 @layouts
+@checked_or_not
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_layers_raise_no_alarm(name, devices):
-    pipe, (x, y) = around(RANDOM[name](), devices=devices), batch()
+def test_random_layers_raise_no_alarm(name, exact, devices):
+    pipe, (x, y) = around(RANDOM[name](), devices=devices, exact=exact), batch()
     verify(pipe, x)
     verify(pipe, x, target=y, loss_fn=MSE)
 
@@ -79,9 +82,11 @@ def test_a_compiled_layer_stays_compiled():
     assert len(calls) == 2
 
 
-def test_noise_that_cannot_be_turned_off_is_no_verdict():
-    with pytest.raises(ValueError, match="Do draws random numbers even in eval mode"):
-        verify(around(Do(lambda x: x * torch.randint(9, x.shape))), batch()[0])
+def test_a_draw_for_the_whole_batch_runs_whole_or_is_named():
+    random.seed(0)
+    verify(around(Sometimes()), batch()[0])
+    with pytest.raises(AssertionError, match="Python's random generator"):
+        verify(around(Sometimes(), exact=False), batch()[0])
 
 
 def transformer(depth):
@@ -140,7 +145,7 @@ class Counting(nn.Module):
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
 def test_everything_is_as_it_was(norm):
-    pipe = around(nn.Dropout(), norm(6), counting := Counting(), nn.ReLU(inplace=True))
+    pipe = around(nn.Dropout(), norm(6), counting := Counting(), nn.ReLU(inplace=True), exact=False)
     pipe[4].eval()
     pipe[0].weight.grad = gradient = torch.ones(6, 6)
     temperature, (x, y) = nn.Parameter(torch.ones(())), batch()
@@ -176,20 +181,33 @@ def test_an_optimizer_in_backward_takes_no_step():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (lambda: nn.BatchNorm1d(6), r"layer 2 \(BatchNorm1d\).\nThe cause is batch norm"),
-        (lambda: Do(lambda x: x - x.mean(0)), r"layer 2 \(Do\).\n.*depends on the other rows"),
-        (lambda: Do(lambda x: x.flip(0)), r"layer 2 \(Do\)"),
+        (lambda: nn.BatchNorm1d(6), "BatchNorm1d '2' .* statistics from the whole batch"),
+        (lambda: Do(lambda x: x - x.mean(0)), r"Do '2' \(test_api.py:\d+\) mixes rows in mean"),
+        (lambda: Do(lambda x: x.flip(0)), "Do '2'"),
     ],
 )
 def test_a_layer_that_mixes_rows_is_named(layer, message, dtype):
+    x = batch(8)[0].to(dtype)
     with pytest.raises(AssertionError, match=message):
-        verify(around(nn.Dropout(), layer(), nn.Tanh()).to(dtype), batch(8)[0].to(dtype))
+        verify(around(nn.Dropout(), layer(), nn.Tanh(), exact=False).to(dtype), x)
+    verify(around(nn.Dropout(), layer(), nn.Tanh()).to(dtype), x)
+
+
+@pytest.mark.parametrize("step", [{}, {"target": torch.ones(16, 6), "loss_fn": MSE}])
+def test_coupling_that_starts_above_the_rows_that_are_checked(step):
+    pipe, x = around(Do(lambda x: x - x.mean(0) if len(x) > 8 else x)), batch(16)[0]
+    pipe(x)
+    assert explain(pipe).split == [""]
+    with pytest.raises(AssertionError, match=r"differs from the plain model(.|\n)*chunks=1"):
+        verify(pipe, x, **step)
+    pipe.chunks = 1
+    verify(pipe, x, **step)
 
 
 def test_a_layer_that_mixes_rows_only_in_training_is_named():
     layer = Do(lambda x: x + x.roll(1, 0) if layer.training else x)
-    pipe = around(Do(torch.t), Do(torch.t), layer, nn.Dropout())
-    with pytest.raises(AssertionError, match=r"layer 3 \(Do\)"):
+    pipe = around(Do(torch.t), Do(torch.t), layer, nn.Dropout(), exact=False)
+    with pytest.raises(AssertionError, match="Do '3'"):
         verify(pipe, batch()[0])
     verify(pipe.eval(), batch()[0])
 
@@ -208,19 +226,23 @@ def talkers():
 @layouts
 @pytest.mark.parametrize("step", [{}, {"target": torch.ones(8, 6), "loss_fn": MSE}])
 def test_layers_that_talk_through_a_closure(devices, step):
-    with pytest.raises(AssertionError, match=r"layer 2 \(Do\).\n.*a global, a closure"):
-        verify(around(*talkers(), devices=devices), batch(8)[0], **step)
+    with pytest.raises(AssertionError, match=r"Do '1' .* closure variable held"):
+        verify(
+            around(*talkers(), devices=devices, checkpoint="never", exact=False),
+            batch(8)[0],
+            **step,
+        )
 
 
 def test_an_error_that_only_the_pipe_raises():
     with pytest.raises(AssertionError, match=r"but the pipe raises RuntimeError(.|\n)*layer 2"):
-        verify(around(*talkers()), batch(11)[0])
+        verify(around(*talkers(), exact=False), batch(11)[0])
 
 
 def test_a_forward_that_recomputation_does_not_repeat():
     # Its output is the same, so the pipe's own check passes, but what it saves is not.
     layer = Do(lambda x: x + (x - x.detach()) * torch.full_like(x, compat.is_recomputing()))
-    with pytest.raises(AssertionError, match="right without recomputation"):
+    with pytest.raises(AssertionError, match=r'gradient(.|\n)*checkpoint="never"'):
         verify(around(layer, checkpoint="always"), batch()[0])
 
 
@@ -235,9 +257,11 @@ class ClipGradient(torch.autograd.Function):
 
 
 def test_a_backward_that_mixes_rows():
-    pipe = around(nn.Linear(6, 6), Do(ClipGradient.apply))
-    with pytest.raises(AssertionError, match=r"gradient of 1\..*layer 1 \(Linear\).\n.*clipping"):
+    pipe = around(nn.Linear(6, 6), Do(ClipGradient.apply), exact=False)
+    with pytest.raises(AssertionError, match=r"gradient of 1\..*\n.*Linear '1'"):
         verify(pipe, batch()[0])
+    pipe.exact = True
+    verify(pipe, batch()[0])
 
 
 def squares(output, target):
@@ -252,29 +276,36 @@ def preference(output, target):
 @pytest.mark.parametrize("loss_fn", [squares, lambda output, target: squares(output, target) / 48])
 def test_a_loss_that_sums(loss_fn):
     pipe, (x, y) = around(), batch(8)
-    with pytest.raises(AssertionError, match=r'loss differs(.|\n)*Pass loss_reduction="sum"'):
-        verify(pipe, x, target=y, loss_fn=loss_fn)
+    verify(pipe, x, target=y, loss_fn=loss_fn)
+    with pytest.raises(AssertionError, match=r"differs(.|\n)*Leave out loss_weight and loss_red"):
+        verify(pipe, x, target=y, loss_fn=loss_fn, loss_reduction="mean")
     verify(pipe, x, target=y, loss_fn=loss_fn, loss_reduction="sum", loss_scale=128.0)
 
 
 def test_a_loss_that_pairs_the_halves_of_the_batch():
     pipe, (x, y) = around(), batch(8)
-    with pytest.raises(AssertionError, match=r"loss differs(.|\n)*compares rows"):
-        verify(pipe, x * 9, target=y, loss_fn=preference)
+    verify(pipe, x * 9, target=y, loss_fn=preference)
+    with pytest.raises(AssertionError, match=r"differs(.|\n)*do not add up"):
+        verify(pipe, x * 9, target=y, loss_fn=preference, loss_reduction="mean")
 
 
 def test_the_models_own_loss():
-    def last(function):
+    def last(function, **options):
         model = nn.Sequential(nn.Linear(6, 6), Do(function))
-        return Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4)
+        return Pipe(model, [1, 1], devices=WORKER_EACH, chunks=4, **options)
 
     verify(last(lambda x: x.square().mean()), batch()[0])
-    with pytest.raises(AssertionError, match='Pass loss_reduction="sum"'):
-        verify(last(lambda x: x.square().sum()), batch()[0])
+    verify(last(lambda x: x.square().sum()), batch()[0])
+    unchecked = last(lambda x: x.square().sum() / 7, exact=False)
+    with pytest.raises(AssertionError, match='loss_reduction="sum"'):
+        verify(unchecked, batch()[0])
+    verify(unchecked, batch()[0], loss_reduction="sum")
 
 
 def test_an_output_with_its_batch_elsewhere():
     pipe = Pipe(nn.Sequential(nn.Linear(6, 6), Do(torch.t)), [1, 1], devices=WORKER_EACH, chunks=2)
+    verify(pipe, batch()[0])
+    pipe.exact = False
     with pytest.raises(AssertionError, match=r"in shape(.|\n)*joined wrongly"):
         verify(pipe, batch()[0])
 
@@ -284,7 +315,7 @@ def test_what_cannot_be_verified():
         verify(nn.Linear(6, 6), batch()[0])
     with pytest.raises(ValueError, match="no values yet"):
         verify(around(nn.LazyLinear(6)), batch()[0])
-    with pytest.warns(UserWarning, match="but not the loss"):
+    with pytest.raises(RuntimeError, match="nothing to train"):
         verify(around().requires_grad_(False), batch()[0], target=batch()[1], loss_fn=MSE)
 
 
@@ -310,19 +341,19 @@ class Net(nn.Module):
 
 @layouts
 def test_a_model_under_apply_pipeline(devices):
-    def pipelined(*extras):
-        return apply_pipeline(Net(*extras), [1, 1], devices=devices[:2], chunks=4)
+    def pipelined(*extras, exact=True):
+        return apply_pipeline(Net(*extras), [1, 1], devices=devices[:2], chunks=4, exact=exact)
 
     model, (x, y) = pipelined(nn.Tanh(), nn.Tanh()), batch(8)
     verify(model, x)
     verify(model, x, labels=y)
     assert model.training and model.blocks[0].dropout.training
-    with pytest.raises(
-        AssertionError, match=r"block blocks\.1 \(Block\).\nThe cause is batch norm"
-    ):
-        verify(pipelined(nn.Tanh(), nn.BatchNorm1d(6)), x, labels=y)
-    with pytest.raises(AssertionError, match=r"block blocks\.1 \(Block\).\n.*a global, a closure"):
-        verify(pipelined(*talkers()), x)
+    with pytest.raises(AssertionError, match=r"BatchNorm1d 'blocks.1.extra' .* statistics"):
+        verify(pipelined(nn.Tanh(), nn.BatchNorm1d(6), exact=False), x, labels=y)
+    with pytest.raises(AssertionError, match="closure variable held"):
+        verify(pipelined(*talkers(), exact=False), x)
+    verify(pipelined(nn.Tanh(), nn.BatchNorm1d(6)), x, labels=y)
+    verify(pipelined(*talkers()), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

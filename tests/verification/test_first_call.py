@@ -57,4 +57,4 @@ def test_each_pipe_is_verified_once_and_the_numbers_stay(tmp_path):
         "FairscalePipe's first call could NOT be verified",
     ]
     assert verified.returncode == 1
-    assert "The cause is batch norm" in verified.stderr
+    assert "takes its statistics from the whole batch" in verified.stderr

@@ -86,6 +86,7 @@ class Access:
         }
         cut = self._log.cut(self._stage, before)
         needed = None if self.sends_all else needs.tensors.get(cut)
+        self._state.has_new_route |= needed is None and not self.sends_all
         raise StageEnd(self._log.transcript(cut, needed, lent))
 
     def _not_sent(self, user: str, what: str) -> NotSentError:

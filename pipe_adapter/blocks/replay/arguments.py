@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from pipe_adapter import huggingface
 from pipe_adapter.batch import tree
-from pipe_adapter.blocks import huggingface
 
 Contents = dict[Any, Any]
 

@@ -6,6 +6,7 @@ computes for itself.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,24 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.errors import add_note
-from pipe_adapter._utils.torch_compat import version
 from pipe_adapter._utils.undo import Binding, Undo, undoing, with_bindings
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.torch_losses import restore_weight
-from pipe_adapter.blocks import internals
 from pipe_adapter.blocks.replay import operators
 from pipe_adapter.blocks.replay.access import Access, NotSentError, StageEnd
 from pipe_adapter.blocks.replay.arguments import Arguments, refill
-from pipe_adapter.blocks.replay.errors import refuse_gradient
+from pipe_adapter.blocks.replay.errors import refusal, refuse_gradient
 from pipe_adapter.blocks.replay.needs import ReplayState
 from pipe_adapter.blocks.replay.ownership import Unit
 from pipe_adapter.blocks.replay.placeholder import operands
 from pipe_adapter.blocks.replay.transcript import Log, Transcript
 from pipe_adapter.blocks.replay.unfinished import allow_for_later_stages
 from pipe_adapter.blocks.replay.weights import StageWeights
-from pipe_adapter.stage.randomness import seed_layer
-from pipe_adapter.stage.task import current
+from pipe_adapter.runtime.rng import seed_layer
+from pipe_adapter.runtime.task import current
 
 
 class StageForward(TorchFunctionMode):
@@ -44,7 +44,9 @@ class StageForward(TorchFunctionMode):
         self._weights = StageWeights(state.ownership, stage, received.lent)
         self._log = Log(received, route, self._weights)
         self._access = Access(state, received.cuts, self._log, self._weights)
-        self._blocks_run = 0
+        self._left: set[tuple[str, str]] = set()
+        """The attributes that replayed units have set."""
+        self._visits: Counter[str] = Counter()
         self._watching = False
         self._undo = Undo()
 
@@ -63,9 +65,9 @@ class StageForward(TorchFunctionMode):
     def _run(self, undo: Undo, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._undo = undo
         self._log.know_inputs(Arguments(args, kwargs).tensors)
+        allow_for_later_stages(undo, self._state, self._stage)
         undo.bind(self._bindings())
-        allow_for_later_stages(undo, self._state.ownership, self._state.needs, self._stage)
-        self._seed(f"before {self._received.cuts[-1].before}" if self._stage else "")
+        self._seed(f"before {self._received.cuts[-1].before}" if self._stage else "the input")
         # Recomputation's hook runs operators too, but not the same ones on every rank.
         with operators.packing_unwatched():
             output = undoing(self._watched, lambda: function(*args, **kwargs))
@@ -87,7 +89,7 @@ class StageForward(TorchFunctionMode):
 
     def _watched(self, undo: Undo, function: Callable[[], Any]) -> Any:
         undo.set(self, "_watching", True)
-        internals.push_function_modes(undo, [self])
+        torch_compat.push_function_modes(undo, [self])
         return function()
 
     def _go_live(self) -> None:
@@ -115,23 +117,32 @@ class StageForward(TorchFunctionMode):
         local = self._local(tensors)
         if len(local) == len(tensors) and not operators.is_run_once(name):
             self._access.use(local, name)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            log.note_origin(result, name, log.signature(tensors, (*args, *kwargs.values())))
+            return result
         known, local = operators.with_bases(tensors), operators.with_bases(local)
-        signature = log.signature(tensors, ())
+        signature = log.signature(tensors, (*args, *kwargs.values()))
         if log.replaying:
             return log.read(name, known, signature)
         self._go_live()
         if func in operators.TAKES_GRADIENT:
             refuse_gradient()
+        if name in operators.WATCHES_GRADIENT and log.is_inherited(tensors[0]):
+            raise refusal(
+                f"Stage {self._stage} calls {name} on a tensor that an earlier stage has made, so "
+                "that gradient hook would see only this stage's part of the gradient.",
+                "Call it right after the block that makes the tensor",
+            )
         if name not in operators.ASKS_SHAPE:
             self._access.use(tensors, name)
-        versions = list(map(version, local))
+        versions = list(map(torch_compat.version, local))
         self._watching = False  # Inside a hook, this mode may be on torch's stack twice.
         try:
             result = func(*args, **kwargs)
         finally:
             self._watching = True
-        self._record(name, result, known, _written(local, versions), signature)
+        recorded = _DistantHandle() if name == "register_hook" else result
+        self._record(name, recorded, known, _written(local, versions), signature)
         return result
 
     def _local(self, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -161,20 +172,19 @@ class StageForward(TorchFunctionMode):
         self, undo: Undo, unit: Unit, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         undo.set(self, "_watching", False)
-        internals.suspend_function_modes(undo, [self])
+        torch_compat.suspend_function_modes(undo, [self])
         if unit.stage is not None:
-            internals.suspend_function_modes(undo, operators.loss_recorder())
+            torch_compat.suspend_function_modes(undo, operators.loss_recorder())
             self.before_blocks()
         given = Arguments(args, kwargs)
         signature = self._log.signature(given.tensors, given.values)
         if self._log.replaying:
-            self._blocks_run += unit.stage is not None
             return self._replay_unit(unit, given, signature)
         self._go_live()
         self._access.claim(unit)
         self._access.use(given.tensors, unit.name)
         local = operators.with_bases(self._local(given.tensors))
-        versions = list(map(version, local))
+        versions = list(map(torch_compat.version, local))
         hooks = () if self._is_last else self._recording_hooks(unit, given)
         call = functools.partial(with_bindings, hooks, lambda: forward(*args, **kwargs))
         try:
@@ -195,14 +205,15 @@ class StageForward(TorchFunctionMode):
             return call()
         self._seed(unit.name)
         result = call()
-        self._blocks_run += 1
-        self._seed("")
+        self._state.after_block()
+        self._seed(f"after block {unit.name}")
         return result
 
     def _seed(self, name: str) -> None:
         """With ``rng="layer"``, the same random numbers as under ``apply_pipeline``."""
         if current.task is not None:
-            seed_layer(current.task, f"{name} {self._blocks_run}")
+            runs, self._visits[name] = self._visits[name], self._visits[name] + 1
+            seed_layer(current.task, f"{name} {runs}" if runs else name)
 
     def _replay_unit(self, unit: Unit, given: Arguments, signature: Any) -> Any:
         modules = self._state.ownership.modules
@@ -217,18 +228,22 @@ class StageForward(TorchFunctionMode):
         for holder, items in changes:
             refill(holder, items)
         for path, name, value in left:
+            self._left.add((path, name))
             if stage in self._state.own_stages:  # The unit will want its own value back.
                 self._undo.bind([(vars(modules[path]), name, value)])
             else:
                 vars(modules[path])[name] = value
         return result
 
+    def _run_hook(self, call: Callable[[], Any]) -> Any:
+        return undoing(self._watched, call)
+
     def _recording_hooks(self, unit: Unit, given: Arguments) -> Iterator[Binding]:
         """Hooks inside a unit count as code between units: they collect attentions and the like."""
 
         def call(path: str, index: int, hook: Any, module: nn.Module, *arguments: Any) -> Any:
             self._record(operators.HOOK, (path, index, arguments), given.known)
-            return undoing(self._watched, lambda: hook(module, *arguments))
+            return self._run_hook(lambda: hook(module, *arguments))
 
         for path, part in unit.parts:
             hooks = operators.forward_hooks(part)
@@ -236,6 +251,20 @@ class StageForward(TorchFunctionMode):
                 yield hooks, key, functools.partial(call, path, index, hook)
 
 
+class _DistantHandle:
+    """What later stages get for a gradient hook that an earlier one has registered."""
+
+    def remove(self) -> None:
+        raise refusal(
+            "The forward removes a gradient hook that an earlier stage has registered.",
+            "Remove it before the next block",
+        )
+
+
 def _written(tensors: Sequence[Tensor], versions: Sequence[int]) -> list[Tensor]:
     pairs = zip(tensors, versions, strict=True)
-    return list({id(tensor): tensor for tensor, old in pairs if version(tensor) != old}.values())
+    return list(
+        {
+            id(tensor): tensor for tensor, old in pairs if torch_compat.version(tensor) != old
+        }.values()
+    )

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter import huggingface
 from pipe_adapter.batch import tree
-from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement
-from pipe_adapter.blocks.huggingface.settings import output_settings, without_cache
 from pipe_adapter.blocks.replay.access import NotSentError
 from pipe_adapter.blocks.replay.forward import StageForward
 from pipe_adapter.blocks.replay.needs import Needs, ReplayState
@@ -22,6 +21,7 @@ from pipe_adapter.blocks.replay.ownership import Ownership
 from pipe_adapter.blocks.replay.rehearsal import Rehearsal, leaf_on
 from pipe_adapter.blocks.replay.transcript import Transcript
 from pipe_adapter.blocks.replay.weights import StageWeights
+from pipe_adapter.huggingface.settings import output_settings, without_cache
 
 Exchange = Callable[[Callable[[], Any]], list[Any]]
 """Runs a function on each rank, and gives every rank all the results, or else the error."""
@@ -63,7 +63,7 @@ class ReplayedModel:
             places.setdefault((slot.module, slot.attribute), set()).add(slot.stage)
         self.holders = {slot.name: sorted(places[slot.module, slot.attribute]) for slot in slots}
         """The stages that keep each parameter and buffer."""
-        self._state = ReplayState(self.ownership)
+        self.state = ReplayState(self.ownership)
         self._rehearsed: set[tuple[int, int]] = set()
         self._rehearsals: Counter[int] = Counter()
 
@@ -73,12 +73,21 @@ class ReplayedModel:
         """Call it on every rank before each call, with the first micro-batch."""
         self.agree(own_stages, self.call_of(args, kwargs), exchange)
 
+    def rehearse_new_routes(self, batches: Sequence[Any], exchange: Exchange) -> bool:
+        """Rehearse each ``(args, kwargs)``, if a rank has taken a new route since last asked."""
+        found = any(self._share(lambda: self.state.has_new_route, exchange))
+        self.state.has_new_route = False
+        for args, kwargs in batches if found else ():
+            while not self._rehearse(self.call_of(args, kwargs), exchange):
+                pass
+        return found
+
     def call_of(self, args: Any, kwargs: dict[str, Any]) -> ModelCall:
         return ModelCall("", self.model, args, without_cache(self.model, kwargs))
 
     def agree(self, own_stages: Sequence[int], call: ModelCall, exchange: Exchange) -> None:
         """Share what the ranks have learned, and rehearse if this kind of call is new."""
-        self._state.own_stages = own_stages
+        self.state.own_stages = own_stages
         kind, numbers = self._kind(call)
         is_new = (kind, numbers) not in self._rehearsed and self._rehearsals[kind] < _REHEARSALS
         if any(self._share(lambda: is_new, exchange)):
@@ -89,7 +98,7 @@ class ReplayedModel:
 
     def _share(self, work: Callable[[], Any], exchange: Exchange) -> list[Any]:
         """Each rank's result of ``work``. What its stages have learned goes along."""
-        state = self._state
+        state = self.state
         reports = exchange(lambda: (work(), state.news))
         state.news = Needs()
         for _, news in reports:
@@ -106,7 +115,7 @@ class ReplayedModel:
         """One stage's part of ``call``. ``before_blocks`` is called ahead of every block."""
         route = received.cuts[-1].route if received else self._kind(call)[0]
         with _counting_writes():
-            forward = StageForward(self._state, stage, received or Transcript(), route)
+            forward = StageForward(self.state, stage, received or Transcript(), route)
             forward.before_blocks = before_blocks or forward.before_blocks
             # Fresh containers, since the forward may change them, and runs once for each stage.
             given = tree.map_leaves(lambda leaf: leaf, call.given, objects=False, fresh=True)
@@ -114,17 +123,17 @@ class ReplayedModel:
 
     def _rehearse(self, call: ModelCall, exchange: Exchange) -> bool:
         def rehearse(stage: int, received: Transcript) -> Any:
-            if stage not in self._state.own_stages:
+            if stage not in self.state.own_stages:
                 return None
             device = StageWeights(self.ownership, stage, {}).device
-            received = received.map(lambda tensor: leaf_on(tensor, device).clone())
+            received = received.to(device, leaf_on).map(torch.clone)
             route = received.cuts[-1].route if stage else self._kind(call)[0]
-            rehearsal = Rehearsal(self._state, stage, received, route, caching=call.caching)
-            asked = copy.deepcopy(self._state.needs.borrowers)
+            rehearsal = Rehearsal(self.state, stage, received, route, caching=call.caching)
+            asked = copy.deepcopy(self.state.needs.borrowers)
             try:
                 sent = rehearsal.run(call.function, *_scratch(call.given))
             except NotSentError:
-                if all(s <= asked.get(w, set()) for w, s in self._state.news.borrowers.items()):
+                if all(s <= asked.get(w, set()) for w, s in self.state.news.borrowers.items()):
                     raise
                 return False
             rehearsal.check_leaks()

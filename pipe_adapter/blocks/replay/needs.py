@@ -1,10 +1,10 @@
 """What has to travel over each cut, as the ranks learn it from one another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pipe_adapter.blocks.replay.module_state import Place
 from pipe_adapter.blocks.replay.ownership import Ownership, Weight
+from pipe_adapter.blocks.replay.places import Place
 from pipe_adapter.blocks.replay.transcript import CutKey
 
 _REMEMBERED_CUTS = 4096  # A model that drops layers at random takes ever new routes.
@@ -18,8 +18,12 @@ class Needs:
     """The stages that have used a weight that they do not keep."""
     changed: dict[int, set[Place]] = field(default_factory=dict)
     """What each stage's part of the forward sets on the model."""
+    replayed: dict[int, set[Place]] = field(default_factory=dict)
+    """What the code between blocks has set by the time that each stage gets to its own part."""
     lasting: set[Place] = field(default_factory=set)
     """What a whole forward leaves changed."""
+    counters: set[Place] = field(default_factory=set)
+    """Those of these that are numbers, and that the code between blocks changes."""
 
     def update(self, other: "Needs") -> None:
         if len(self.tensors) > _REMEMBERED_CUTS:
@@ -30,7 +34,10 @@ class Needs:
             self.borrowers.setdefault(name, set()).update(stages)
         for stage, places in other.changed.items():
             self.changed.setdefault(stage, set()).update(places)
+        for stage, places in other.replayed.items():
+            self.replayed.setdefault(stage, set()).update(places)
         self.lasting |= other.lasting
+        self.counters |= other.counters
 
     def crosses(self, weight: Weight, stage: int) -> bool:
         """Whether ``stage`` passes ``weight`` on, to a borrower with no nearer lender."""
@@ -52,3 +59,6 @@ class ReplayState:
     """What this rank has found since they last spoke."""
     left: dict[str, set[tuple[str, str]]] = field(default_factory=dict)
     """The attributes that each unit sets, as (module, attribute)."""
+    after_block: Callable[[], None] = lambda: None
+    has_new_route: bool = False
+    """Whether a forward has taken a way that was not rehearsed, and so sent all that it held."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipe_adapter._utils.undo import Binding
-from pipe_adapter.batch.recording.recorder import LossRecorder
+from pipe_adapter.batch.means import CountedMeans
 
 HOOK = "a forward hook"
 
@@ -25,6 +25,10 @@ ASKS_SHAPE = frozenset({"shape", "size", "dim", "ndim", "ndimension", "numel", "
 """A placeholder can answer these."""
 
 TAKES_GRADIENT = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+INTERCEPTED = ("forward", "_compiled_call_impl")
+"""The attributes of a module that :func:`intercept` binds."""
+
+WATCHES_GRADIENT = ("register_hook", "retain_grad")
 
 _WAITS = re.compile(r"item|tolist|equal|allclose|is_nonzero|__(bool|int|float|index|contains)__")
 _RANDOM = re.compile(
@@ -51,6 +55,10 @@ def with_bases(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def forward_hooks(module: nn.Module) -> dict[Any, Callable[..., Any]]:
     return module._forward_hooks
+
+
+def has_full_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_pre_hooks or module._get_backward_hooks()[0])
 
 
 class _Forward:
@@ -84,4 +92,4 @@ def packing_unwatched() -> AbstractContextManager[Any]:
 def loss_recorder() -> list[TorchFunctionMode]:
     """The mode that watches for a loss, if it is on top of torch's stack. Blocks do without it."""
     mode = torch.overrides._get_current_function_mode()
-    return [mode] if isinstance(mode, LossRecorder) else []
+    return [mode] if isinstance(mode, CountedMeans) else []

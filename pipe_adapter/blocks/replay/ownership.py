@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from pipe_adapter import huggingface
 from pipe_adapter._utils.torch_compat import buffer_slots, child_slots, parameter_slots
-from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import Placement, assign_stages
 from pipe_adapter.blocks.finding import parents
-from pipe_adapter.blocks.huggingface.settings import input_embeddings
+from pipe_adapter.huggingface.settings import input_embeddings
 
 _RUNS_LAST = re.compile(r"(.*_)?final.*|.*head|norm(_f|_out)?|ln_f|out_norm|pooler|classifier")
 
@@ -86,6 +86,10 @@ class Ownership:
         inside = {module for unit in self.units for module in unit.module.modules()}
         self.between = {n: m for n, m in model.named_modules() if m not in inside}
         """The modules whose code every stage runs."""
+
+    def is_in_unit(self, path: str) -> bool:
+        """Whether ``path`` leads to a unit, or into one."""
+        return any(f"{path}.".startswith(f"{unit.name}.") for unit in self.units)
 
     def _callables(self, name: str) -> Iterator[str]:
         """A module with no forward, such as a list, is called through its children."""

@@ -23,6 +23,11 @@ class Placeholder(Tensor):
         self.what = what
         return self
 
+    @classmethod
+    def for_value(cls, what: str) -> "Placeholder":
+        """One that stands for any Python value."""
+        return cls(what, (), torch.float32, torch.device("cpu"))
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.what}, shape={tuple(self.shape)})"
 

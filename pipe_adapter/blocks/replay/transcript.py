@@ -17,10 +17,12 @@ from torch import Tensor
 
 from pipe_adapter._utils.torch_compat import storage_id
 from pipe_adapter.blocks.replay.errors import refusal
-from pipe_adapter.blocks.replay.placeholder import Placeholder
+from pipe_adapter.blocks.replay.placeholder import Placeholder, operands
 from pipe_adapter.blocks.replay.weights import StageWeights
 
 _Spec = tuple[str, tuple[int, ...], torch.dtype, bool]  # Its maker, shape, dtype, is on the CPU.
+_Signature = tuple[list[int | str | None], list[str]]
+"""A call's tensors, with None for one of unknown origin, and its strings and numbers."""
 
 
 class CutKey(NamedTuple):
@@ -45,6 +47,18 @@ class Transcript:
         return Transcript(
             self.log, self.cuts, tensors, {name: function(w) for name, w in self.lent.items()}
         )
+
+    def makers(self) -> dict[int, str]:
+        """The call that made each tensor, by the tensor's id."""
+        specs = pickle.loads(self.log)[1]
+        return {id(tensor): specs[number][0] for number, tensor in self.tensors.items()}
+
+    def to(self, device: torch.device, move: Callable[[Tensor, Any], Tensor]) -> "Transcript":
+        """Move the tensors to ``device``, but for those that the forward keeps on the CPU."""
+        specs = pickle.loads(self.log)[1]
+        tensors = {n: move(t, "cpu" if specs[n][3] else device) for n, t in self.tensors.items()}
+        lent = {name: move(weight, device) for name, weight in self.lent.items()}
+        return Transcript(self.log, self.cuts, tensors, lent)
 
 
 class _ResultPickler(pickle.Pickler):
@@ -85,7 +99,8 @@ class Log:
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}
         self._adopted: dict[int, Tensor] = {}
-        self._inputs: dict[int, int] = {}
+        self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        """For a tensor that every stage makes for itself: a negative checksum of how it did."""
 
     @property
     def replaying(self) -> bool:
@@ -100,13 +115,34 @@ class Log:
         return number if number is not None and self._tensors[number]() is tensor else None
 
     def know_inputs(self, tensors: Sequence[Tensor]) -> None:
-        self._inputs = {id(tensor): -1 - index for index, tensor in enumerate(tensors)}
+        self._origins = {id(t): (weakref.ref(t), -1 - index) for index, t in enumerate(tensors)}
 
-    def signature(self, tensors: Sequence[Tensor], values: Iterable[Any]) -> Any:
+    def note_origin(self, result: Any, name: str, signature: _Signature) -> None:
+        """``result`` is that of an operator which every stage runs for itself."""
+        for index, tensor in enumerate(operands(result)):
+            if None in signature[0]:
+                self._origins.pop(id(tensor), None)
+            else:
+                origin = zlib.crc32(repr((name, index, signature)).encode())
+                self._origins[id(tensor)] = weakref.ref(tensor), -1 - origin
+
+    def signature(self, tensors: Sequence[Tensor], values: Iterable[Any]) -> _Signature:
         """Tells calls of one function apart, which a loop over a set makes in any order."""
-        numbers = ((self.number_of(tensor), id(tensor)) for tensor in tensors)
-        known = [self._inputs.get(key) if number is None else number for number, key in numbers]
-        return known, sorted(value for value in values if type(value) is str)
+        plain = sorted(repr(value) for value in values if type(value) in (str, int, float))
+        return list(map(self._identity, tensors)), plain
+
+    def _identity(self, tensor: Tensor) -> int | str | None:
+        if (number := self.number_of(tensor)) is not None:
+            return number
+        if weight := self._weights.find(tensor):
+            return weight.name
+        reference, origin = self._origins.get(id(tensor), (None, None))
+        return origin if reference is not None and reference() is tensor else None
+
+    def is_inherited(self, tensor: Tensor) -> bool:
+        """Whether an earlier stage has made it."""
+        number = self.number_of(tensor)
+        return number is not None and number < self.inherited
 
     def has_values(self, number: int) -> bool:
         return number >= self.inherited or number in self._received.tensors
@@ -167,7 +203,7 @@ class Log:
             raise self.diverged(f"calls {name}")
         # A set of strings has another order in each process, and Gemma loops over one.
         found = self._read
-        while self._events[found][1] != signature:
+        while not _matches(self._events[found][1], signature):
             found += 1
             if found == self._end or self._events[found][0] != name:
                 raise self.diverged("passes other arguments")
@@ -239,6 +275,17 @@ class Log:
                 "Pass use_reentrant=False, or move that function into a block",
             )
         return tensor
+
+
+def _matches(recorded: _Signature | None, own: _Signature | None) -> bool:
+    """One stage may make a tensor that another finds in a cache."""
+    if recorded is None or own is None or recorded == own:
+        return recorded == own
+    pairs = zip(recorded[0], own[0], strict=False)
+    same_tensors = len(recorded[0]) == len(own[0]) and all(
+        a == b or None in (a, b) for a, b in pairs
+    )
+    return same_tensors and recorded[1] == own[1]
 
 
 def _spec(maker: str, tensor: Tensor) -> _Spec:

@@ -1,44 +1,58 @@
 """Make up for the rest of the forward, which a stage before the last never runs.
 
 What later stages set on the model and then clear is put back here too. What they leave for the
-next call becomes a placeholder, so that reading it is an error and not an old value.
+next call becomes a placeholder, so that reading it is an error and not an old value. And what the
+code between blocks changes for good, such as a counter, only a rank's last stage may keep.
 """
 
-import torch
-from torch import Tensor
+from collections import defaultdict
+from collections.abc import Collection
 
 from pipe_adapter._utils.undo import Undo
-from pipe_adapter.blocks.replay.arguments import contents, refill
-from pipe_adapter.blocks.replay.module_state import Place
-from pipe_adapter.blocks.replay.needs import Needs
-from pipe_adapter.blocks.replay.ownership import Ownership
+from pipe_adapter.blocks.replay.needs import ReplayState
 from pipe_adapter.blocks.replay.placeholder import Placeholder
+from pipe_adapter.blocks.replay.places import Place, put
+from pipe_adapter.exact.reach import Place as Path
+from pipe_adapter.exact.reach import Reach, Table
 
 
-def allow_for_later_stages(undo: Undo, ownership: Ownership, needs: Needs, stage: int) -> None:
+def allow_for_later_stages(undo: Undo, state: ReplayState, stage: int) -> None:
+    needs = state.needs
     later = {place for other, places in needs.changed.items() if other > stage for place in places}
-    own = needs.changed.get(stage, ())
-    lasting = {place._replace(key=None) for place in needs.lasting}
-    for place in sorted(later, key=repr):
-        state = vars(ownership.modules[place.path])
-        items = contents(state.get(place.name))
-        if place.path not in ownership.between:
-            # A module that several stages share may keep a cache on each rank.
-            if place.key is None and place in lasting and place not in own:
-                undo.bind([(state, place.name, _stale(place))])
-        elif place._replace(key=None) not in lasting:
-            if items is not None:
-                undo.later(refill, state[place.name], items)
-            if place.name in state:
-                undo.bind([(state, place.name, state[place.name])])
-            else:
-                undo.later(state.pop, place.name, None)
-        elif place.key is None:
-            undo.bind([(state, place.name, _stale(place))])
-        elif place in needs.lasting and items is not None:
-            refill(state[place.name], items | {place.key[0]: _stale(place)})
+    again = {
+        p for other in state.own_stages if other > stage for p in needs.replayed.get(other, ())
+    }
+    # A module that several stages share may keep a cache on each rank.
+    own = {
+        place for place in needs.changed.get(stage, ()) if state.ownership.is_in_unit(place.path)
+    }
+    tables = _tables(state, later | again)
+    for place in sorted((later - needs.lasting) | again, key=repr):
+        for table in tables[place.path]:
+            undo.later(_restore, table, place.key)
+    for place in sorted((later & needs.lasting) - own, key=repr):
+        stale = Placeholder.for_value(f"the value that an earlier call left in {place}")
+        put(undo, [table.live for table in tables[place.path]], place.key, stale)
 
 
-def _stale(place: Place) -> Tensor:
-    what = f"the value that an earlier call left in {place}"
-    return Placeholder(what, (), torch.float32, torch.device("cpu"))
+def _tables(state: ReplayState, places: Collection[Place]) -> dict[str, list[Table]]:
+    """The holders of ``places``, with what they hold now."""
+    modules, paths = state.ownership.modules, {place.path for place in places}
+    if paths <= modules.keys():  # Modules' own attributes need no search.
+        found = [Table(Path(path, None), vars(modules[path])) for path in paths]
+    else:
+        found = Reach({"": modules[""]}, with_process=False).tables
+    tables = defaultdict(list)
+    for table in found:
+        tables[table.place.path].append(table)
+    return tables
+
+
+def _restore(table: Table, key: object) -> None:
+    """Put back one name; or all of a container, whose keys may differ from call to call."""
+    if not (isinstance(key, str) and key.isidentifier() and hasattr(table.live, "keys")):
+        table.restore()
+    elif key in table.saved:
+        table.live[key] = table.saved[key]
+    elif key in table.read():
+        del table.live[key]

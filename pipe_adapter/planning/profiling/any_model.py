@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter import huggingface
 from pipe_adapter.batch import tree
-from pipe_adapter.blocks import huggingface
 from pipe_adapter.blocks.assignment import assign_stages, nearest_blocks
 from pipe_adapter.blocks.finding import Blocks, parents, parse_blocks
 from pipe_adapter.blocks.pipeline import pipeline_of
+from pipe_adapter.model.ties import tensor_slots
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.profiling.layer_run import LayerRun, as_leaf
 from pipe_adapter.planning.profiling.persistent import TensorUse, persistent_tensors
 from pipe_adapter.planning.profiling.profiler import Profiler, StandInLoss
 from pipe_adapter.planning.profiling.segments import SegmentRecorder
 from pipe_adapter.planning.profiling.tracker import MemoryTracker
+from pipe_adapter.planning.profiling.writes import call_on_copies, repeat_writes
 from pipe_adapter.planning.units import size_of
 from pipe_adapter.planning.workload import PipelineWorkload
-from pipe_adapter.split.ties import tensor_slots
 
 
 class BlockProfiler(Profiler):
@@ -75,7 +76,10 @@ class BlockProfiler(Profiler):
         return sum(map(size_of, tree.tensors(self._whole))) + workload.chunks * each
 
     def module_stages(self, balance: Sequence[int]) -> dict[str, int]:
-        """The stage of each module that holds tensors, under the shortest names that tell."""
+        """The stage of each module that holds tensors, under the shortest names that tell.
+
+        For a ``PeftModel`` they are the names in its base model, which ``from_pretrained`` loads.
+        """
         stages = assign_stages(self.module, self.names, balance)
         below: dict[str, set[int]] = {}
         for _, slots in self._slots:
@@ -84,8 +88,11 @@ class BlockProfiler(Profiler):
                 below.setdefault(path, set()).add(stage)
         below |= {name: {stages[name]} for name in self.names if name not in below}
         order = {name: index for index, name in enumerate(stages)}
+        base = huggingface.base_model(self.module)
+        root = next(path for path, module in self.module.named_modules() if module is base)
+        below = {path: found for path, found in below.items() if root in (path, *parents(path))}
         return {
-            path: min(below[path])
+            path.removeprefix(root).removeprefix("."): min(below[path])
             for path in sorted(below, key=lambda path: order.get(path, -1))
             if len(below[path]) == 1 and all(len(below.get(p, ())) != 1 for p in parents(path))
         }
@@ -108,7 +115,7 @@ class BlockProfiler(Profiler):
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SegmentRecorder:
         run = LayerRun(self.module, self._outside, self.device, args, {}, kwargs)
         tracker = MemoryTracker(run.trained_parameters())
-        recorder = SegmentRecorder(tracker, (args, kwargs))
+        recorder = SegmentRecorder(tracker, (args, kwargs), run.anchor)
 
         def call(
             block: int, name: str, layer: nn.Module, forward: Any, /, *a: Any, **k: Any
@@ -117,12 +124,14 @@ class BlockProfiler(Profiler):
                 inputs = tree.map_tensors(as_leaf, (a, k))
                 modules = list(layer.modules())
                 alone = LayerRun(
-                    lambda a, k: forward(*a, **k), modules, self.device, inputs, {}, {}
+                    partial(call_on_copies, forward), modules, self.device, inputs, {}, {}
                 )
-                cost, (output, _) = self._profile(alone, [(1, 0)] * len(tree.tensors(inputs)))
+                cost, (results, _) = self._profile(alone, [(1, 0)] * len(tree.tensors(inputs)))
             if isinstance(layer, StandInLoss):
                 cost = replace(cost, recomputable=False)
-            return recorder.add_block(block, cost, (a, k), output)
+            output, writes = recorder.add_block(block, cost, (a, k), results)
+            repeat_writes(writes, a, k)
+            return output
 
         def with_loss(*args: Any, **kwargs: Any) -> Any:
             output, loss = self.module(*args, **kwargs), StandInLoss()

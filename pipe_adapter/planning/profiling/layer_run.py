@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils import accelerator
+from pipe_adapter._utils.graph import nodes_behind
 from pipe_adapter.batch import tree
-from pipe_adapter.blocks.huggingface import is_cache
-from pipe_adapter.stage.graph import nodes_behind
-from pipe_adapter.stage.survey import traits_of
-from pipe_adapter.stage.task import StageContext, Task, run_as
-from pipe_adapter.stage.thread_state import ThreadState
+from pipe_adapter.huggingface import is_cache
+from pipe_adapter.runtime.task import StageContext, Task, ThreadState, run_as
+from pipe_adapter.runtime.traits import traits_of
 
 _REPEATS = 3
 
@@ -32,7 +31,8 @@ class LayerRun:
     args: tuple[Any, ...]
     popped: dict[Hashable, Any]
     kwargs: dict[str, Any]
-    _anchor: Tensor = field(default_factory=lambda: torch.empty(0, requires_grad=True))
+    anchor: Tensor = field(default_factory=lambda: torch.empty(0, requires_grad=True))
+    """A leaf that stands for all earlier layers, so that backward goes as far as the inputs."""
 
     def trained_parameters(self) -> list[nn.Parameter]:
         held = (p for module in self.modules for p in module.parameters(recurse=False))
@@ -41,7 +41,7 @@ class LayerRun:
     def forward(self) -> tuple[Any, Tensor | None]:
         """Return the (output, stashed values) as new leaves, and a root for :meth:`backward`."""
         args, skips, kwargs = tree.map_tensors(
-            lambda t: _EarlierLayers.apply(self._anchor, t.detach()) if t.requires_grad else t,
+            lambda t: _EarlierLayers.apply(self.anchor, t.detach()) if t.requires_grad else t,
             (self.args, self.popped, self.kwargs),
         )
         state = ThreadState.capture([self.device])
@@ -53,7 +53,7 @@ class LayerRun:
     def backward(self, root: Tensor | None) -> None:
         if root is None:
             return
-        own = [self._anchor, *self.trained_parameters()]
+        own = [self.anchor, *self.trained_parameters()]
         leaves = {node.variable for node in nodes_behind([root]) if hasattr(node, "variable")}
         # A weight that the layer uses without holding it has no stand-in, and must get no
         # gradient. `inputs` is for that case alone, as reentrant checkpoints refuse it.

@@ -39,6 +39,7 @@ def observe(run: LayerRun, origins: Sequence[Origin], inference: bool) -> tuple[
 
     outputs = tree.tensors(results)
     taken, given = list(map(tracker.allocation, inputs)), list(map(tracker.allocation, outputs))
+    in_graph = made & tracker.alive
     del root  # What outlives the graph too is some cache.
     cache = (made & tracker.alive).difference(given)
     if inference:  # Keys and values belong to one micro-batch, unlike autocast's copies.
@@ -53,6 +54,7 @@ def observe(run: LayerRun, origins: Sequence[Origin], inference: bool) -> tuple[
             for tensor, allocation, origin in zip(inputs, taken, origins, strict=True)
         ),
         outputs=_outputs(results, given, taken, saved),
+        pinned=sum(allocation.size for allocation in (in_graph & inner) - tracker.alive),
         saves_anything=bool(saved),
         writes_input=versions != list(map(version, inputs)),
         scripted=any(isinstance(module, torch.jit.ScriptModule) for module in run.modules),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils.torch_compat import storage_id
+from pipe_adapter.huggingface.quantization import element_count
 from pipe_adapter.planning.costs import PersistentTensor
 from pipe_adapter.planning.units import size_of
 
@@ -42,7 +43,7 @@ def _needs(use: TensorUse) -> Iterator[tuple[Hashable, PersistentTensor]]:
     if use.is_keyword or not isinstance(tensor, nn.Parameter):
         yield _extent(tensor), PersistentTensor("keyword" if use.is_keyword else "buffer", size)
         return
-    yield _extent(tensor), PersistentTensor("parameter", size, tensor.numel())
+    yield _extent(tensor), PersistentTensor("parameter", size, element_count(tensor))
     if tensor.requires_grad:
         yield id(tensor), PersistentTensor("gradient", size)
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils import accelerator, torch_compat
 from pipe_adapter.batch import microbatch, tree
+from pipe_adapter.huggingface.quantization import weight_dtypes
+from pipe_adapter.model.devices import parse_devices, physical
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.profiling.layer_run import LayerRun
 from pipe_adapter.planning.profiling.observe import Origin, observe
@@ -18,7 +20,6 @@ from pipe_adapter.planning.profiling.signature import signature
 from pipe_adapter.planning.profiling.standins import standing_in
 from pipe_adapter.planning.units import size_of
 from pipe_adapter.planning.workload import PipelineWorkload
-from pipe_adapter.split.devices import parse_devices, physical
 
 
 class LayerError(RuntimeError):
@@ -44,6 +45,7 @@ class Profiler(ABC):
         self.layers = [layer for _, layer in layers]
         self.device = physical(parse_devices(None, 1)[0])
         _refuse_lazy(module)
+        self.dtypes = weight_dtypes(module)
         whole = microbatch.split(batch, 1, 0)
         self._batch, self._whole = batch, whole.pieces[0]
         if not tree.tensors(self._whole) or not whole.rows[0]:
@@ -146,11 +148,13 @@ class Profiler(ABC):
             check = "check the sample's shapes and dtypes"
             if self.measure:
                 raise LayerError(
-                    f"{who} failed on the sample.\n{cause}\nPass a real batch, and {check}."
+                    f"{who} failed on the sample.\n{cause}\nWeights and inputs on the meta device "
+                    f"got made-up values. If the layer needs real ones, plan from Python with "
+                    f"those. Otherwise {check}."
                 ) from error
             raise LayerError(
                 f"{who} cannot run on meta tensors.\n{cause}\n"
-                "If it needs values, as .item() does, pass measure=True (--measure) to run the "
+                "If it needs values, as .item() does, pass measure=True to run the "
                 f"real layers one at a time. Otherwise {check}."
             ) from error
 

@@ -30,12 +30,15 @@ class _Segment:
 
 
 class SegmentRecorder:
-    """Follows the model's own code with ``tracker``, and is told of each block."""
+    """Follows the model's own code with ``tracker``, and is told of each block.
 
-    def __init__(self, tracker: MemoryTracker, batch: Any) -> None:
+    Backward must be asked for the gradient of ``anchor``, which stands for the blocks' weights.
+    """
+
+    def __init__(self, tracker: MemoryTracker, batch: Any, anchor: Tensor) -> None:
         self._tracker = tracker
         self._batch = list(map(tracker.allocation, tree.tensors(batch)))
-        self._anchor = torch.empty(0, requires_grad=True)
+        self._anchor = anchor
         self._last_own = _Segment(0)
         self._segments = [self._last_own]
         self._forward_is_over = False

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from pipe_adapter.batch import tree
+from pipe_adapter.model.layers import splittable_layers
+from pipe_adapter.model.ties import tensor_slots
 from pipe_adapter.planning.costs import LayerCost
 from pipe_adapter.planning.profiling.layer_run import LayerRun
 from pipe_adapter.planning.profiling.persistent import TensorUse, persistent_tensors
 from pipe_adapter.planning.profiling.profiler import Profiler, StandInLoss, no_sample_error
-from pipe_adapter.split.layers import splittable_layers
-from pipe_adapter.split.ties import tensor_slots
-from pipe_adapter.stage import keywords
-from pipe_adapter.stage.skip import skip_routes, skippables_in
+from pipe_adapter.runtime import keywords
+from pipe_adapter.runtime.skip import skip_routes, skippables_in
 
 _VALUE = "value"  # The key of a layer's input, beside those of the skip connections.
 _Made = tuple[Any, int, list[int]]

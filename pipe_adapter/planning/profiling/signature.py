@@ -1,6 +1,8 @@
 """Tell when two layers must go the same way on meta tensors, so that only one has to run."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -46,8 +48,15 @@ def signature(value: Any) -> Hashable:
             return kind, node.shape, node.stride(), node.dtype, node.requires_grad, storage
         if isinstance(node, nn.Module):
             # A block of transformers has its index only to find its place in the cache.
-            return kind, visit(vars(node) | {"layer_idx": None})
-        if isinstance(node, dict):
+            state = vars(node) | {"layer_idx": None}
+            if hasattr(kind, "adapter_layer_names"):  # peft keeps each layer's own path in there.
+                state["kwargs"] = None
+            return kind, visit(state)
+        if kind is partial:  # Each of Gemma's activations has one of its own.
+            return kind, visit((node.func, node.args, node.keywords))
+        if kind is MethodType:
+            return kind, visit((node.__func__, node.__self__))
+        if isinstance(node, Mapping):
             return kind, *((key, visit(item)) for key, item in node.items())
         return (kind, *map(visit, node)) if kind in (list, set) else identity
 

@@ -22,6 +22,7 @@ def library() -> ctypes.CDLL:
     loaded.sim_spend.argtypes = [ctypes.c_int, ctypes.c_double]
     loaded.sim_set_default_generator.argtypes = [ctypes.c_int, ctypes.c_void_p]
     loaded.sim_set_copy_times.argtypes = [ctypes.c_double, ctypes.c_double]
+    loaded.sim_use_hardware.argtypes = [ctypes.c_void_p]
     loaded.sim_barrier.argtypes = [Listener, ctypes.c_void_p, ctypes.c_void_p]
     loaded.sim_barrier.restype = ctypes.c_double
     return loaded

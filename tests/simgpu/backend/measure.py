@@ -23,7 +23,7 @@ class Report:
     """What happened inside :func:`measure`. It is complete once that block has ended."""
 
     makespan: float = 0.0
-    """The virtual time until every stream had finished."""
+    """The virtual time until every stream had finished. With ``use_hardware``, in seconds."""
     syncs: list[str] = field(default_factory=list)
     """Each time that the host waited for a device, and where."""
     races: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ def measure(copy_time: float = 0.0, host_copy_time: float = 0.0) -> Iterator[Rep
     """Start from idle devices and watch all threads. Blocks do not nest.
 
     A copy between two devices takes ``copy_time``, and one to or from the CPU ``host_copy_time``.
-    All else is free, but for :func:`spend`.
+    All else is free, but for :func:`spend` and the costs that ``use_hardware`` adds.
     """
     report = Report()
 

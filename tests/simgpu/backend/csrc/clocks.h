@@ -36,6 +36,7 @@ struct Machine {
   std::mutex mutex;
   std::array<Clock, kLanes> lanes;
   Clock host;  // What any thread has waited for. Its time stays 0; see `host_time`.
+  double now = 0;  // The time that every thread has reached. See threads.h.
   std::array<int, kDevices> streams_made{};
   std::vector<std::string> late_races;  // Found where Python cannot be called, as in a destructor.
   std::atomic<Listener> listener{nullptr};
@@ -69,7 +70,7 @@ Clock& queue(int lane) {
   machine.touched |= 1 << lane % kDevices;
   Clock& clock = machine.lanes[lane];
   clock.join(machine.host);
-  clock.time = std::max(clock.time, host_time);
+  clock.time = std::max({clock.time, host_time, machine.now});
   return clock;
 }
 

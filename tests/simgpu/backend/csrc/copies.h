@@ -8,7 +8,14 @@
 
 namespace simgpu {
 
-void copy_values(const Tensor& from, const Tensor& to) { on_host(to).copy_(on_host(from)); }
+// Only the simulator's own memory can be hollow. Pageable memory gets the zeros.
+bool stays_unwritten(const Tensor& to) {
+  return is_hollow(to) && block_of(to.storage().data_ptr());
+}
+
+void copy_values(const Tensor& from, const Tensor& to) {
+  if (!stays_unwritten(to)) on_host(to).copy_(on_host(from));
+}
 
 // It runs on the source's current stream, with a barrier each way to the target's.
 void copy_between_devices(const Tensor& from, const Tensor& to) {
@@ -19,7 +26,8 @@ void copy_between_devices(const Tensor& from, const Tensor& to) {
   };
   copy_values(from, to);
   wait(lane, other);
-  launch(lane, c10::str("copy to ", to.device()), {{from, false}, {to, true}}, machine.copy_time);
+  launch(lane, c10::str("copy to ", to.device()), {{from, false}, {to, true}},
+         machine.copy_time + link_time(to));
   wait(other, lane);
   machine.side_copies += lane >= kDevices;
 }
@@ -29,7 +37,7 @@ void copy_with_host(const Tensor& from, const Tensor& to, bool non_blocking) {
   const Tensor &host = writes ? to : from, &device = writes ? from : to;
   const int lane = current_lane(device.device().index());
   const std::string op = writes ? "copy to the CPU" : "copy from the CPU";
-  launch(lane, op, {{from, false}, {to, true}}, machine.host_copy_time);
+  launch(lane, op, {{from, false}, {to, true}}, machine.host_copy_time + link_time(to));
 
   const Clock queued = end_of(lane);
   Block* pinned = block_of(host.storage().data_ptr());
@@ -43,6 +51,7 @@ void copy_with_host(const Tensor& from, const Tensor& to, bool non_blocking) {
     return host_waits(queued, non_blocking ? op + ", in pageable memory" : op);
   }
 
+  if (stays_unwritten(to)) return;
   const auto [begin, end] = bytes_of(host);
   const Access access{begin, end, lane, writes, queued.done[lane], op};
   char* memory = start_of(*pinned, access);
@@ -54,6 +63,7 @@ void copy_with_host(const Tensor& from, const Tensor& to, bool non_blocking) {
 }
 
 Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
+  spend_host_time();
   if (!to.numel()) return to;
   if (from.is_cpu() || to.is_cpu()) {
     copy_with_host(from, to, non_blocking);
@@ -61,7 +71,9 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
     copy_between_devices(from, to);
   } else {
     copy_values(from, to);
-    launch(current_lane(to.device().index()), "aten::copy_", {{from, false}, {to, true}});
+    const std::vector<Use> uses{{from, false}, {to, true}};
+    const std::string op = "aten::copy_";
+    launch(current_lane(to.device().index()), op, uses, kernel_time(op, uses));
   }
   return to;
 }

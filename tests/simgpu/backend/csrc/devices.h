@@ -63,7 +63,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     delete static_cast<Clock*>(event);
   }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    return static_cast<Clock*>(end)->time - static_cast<Clock*>(start)->time;
+    const double time = static_cast<Clock*>(end)->time - static_cast<Clock*>(start)->time;
+    return hardware ? 1e3 * time : time;  // CUDA's events give milliseconds.
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& on) const override {
     allocator.recordStream(data, on);

@@ -6,14 +6,15 @@
 #pragma once
 
 #include "memory.h"
+#include "threads.h"
 
 namespace simgpu {
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (!size) return c10::GetCPUAllocator()->allocate(0);
-    auto* block = new Block{c10::GetCPUAllocator()->allocate(size), int64_t(size), kPinned};
-    std::memset(block->memory.get(), 0xFF, size);
+    auto* block = new Block{backing_memory(size), int64_t(size), kPinned};
+    if (!hardware) std::memset(block->memory.get(), 0xFF, size);
     Lock lock(machine.mutex);
     pinned_blocks[block->memory.get()] = block;
     return {block->memory.get(), block, free_block, at::kCPU};
@@ -47,6 +48,7 @@ void finish_copies(const Clock& clock) {
 }
 
 void host_waits(Clock until, const std::string& why) {
+  wait_until(until.time);
   host_time = std::max(host_time, std::exchange(until.time, 0));
   {
     Lock lock(machine.mutex);

@@ -3,14 +3,13 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <bitset>
 #include <cstring>
 #include <map>
 
-#include "clocks.h"
+#include "hollow.h"
 
 namespace simgpu {
 
@@ -42,7 +41,7 @@ struct Block {
 };
 
 constexpr int kPinned = -1;  // In place of a lane.
-constexpr size_t kCapacity = size_t(16) << 30;  // Reported, and not enforced.
+constexpr int64_t kCapacity = int64_t(16) << 30;  // Reported, and not enforced.
 
 auto& pinned_blocks = *new std::map<const void*, Block*>;
 std::array<c10::CachingDeviceAllocator::DeviceStats, kDevices> statistics{};
@@ -73,7 +72,7 @@ Block* block_of(const c10::DataPtr& data) { return data.cast_context<Block>(free
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     const int lane = current_lane(current_device);
-    auto* block = new Block{c10::GetCPUAllocator()->allocate(size), int64_t(size), lane};
+    auto* block = new Block{backing_memory(size), int64_t(size), lane};
     Lock lock(machine.mutex);
     machine.touched |= 1 << current_device;
     count_bytes(lane, block->size);
@@ -96,7 +95,8 @@ struct Allocator final : c10::DeviceAllocator {
     std::memcpy(to, from, size);
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) override {
-    return {kCapacity - getDeviceStats(index).allocated_bytes[0].current, kCapacity};
+    const int64_t total = hardware ? int64_t(hardware->memory) : kCapacity;
+    return {std::max<int64_t>(total - getDeviceStats(index).allocated_bytes[0].current, 0), total};
   }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
@@ -104,11 +104,6 @@ struct Allocator final : c10::DeviceAllocator {
 };
 
 Allocator& allocator = *new Allocator;
-
-struct Use {
-  Tensor tensor;
-  bool writes;
-};
 
 std::pair<int64_t, int64_t> bytes_of(const Tensor& tensor) {
   const int64_t begin = tensor.storage_offset() * tensor.itemsize();

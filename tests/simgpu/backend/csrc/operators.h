@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/transformers/attention.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -55,7 +56,39 @@ bool needs_values(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+// If the operator would write a hollow tensor, replace its arguments on the stack with results that
+// have only a shape, and return true. Counts and comparisons are left for the CPU's kernel.
+bool skip_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 const std::vector<Use>& uses, const std::vector<Tensor>& views) {
+  if (std::ranges::none_of(views, is_hollow) || needs_values(op)) return false;
+  const size_t arguments = op.schema().arguments().size();
+
+  torch::jit::Stack results;
+  for (size_t i = 0; i < uses.size(); ++i)
+    if (uses[i].writes) results.push_back(views[i]);
+  if (results.empty()) {
+    for (const c10::IValue& argument : torch::jit::last(*stack, arguments))
+      results.push_back(map_tensors(argument, [](const Tensor& tensor) -> Tensor {
+        return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(),
+                                              tensor.scalar_type());
+      }));
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &results);
+  }
+
+  bool writes_hollow = false;  // An `out` argument that is yet to be resized is not hollow.
+  for (const c10::IValue& result : results)
+    map_tensors(result, [&](const Tensor& tensor) {
+      writes_hollow |= is_hollow(tensor);
+      return tensor;
+    });
+  if (!writes_hollow) return false;
+  torch::jit::drop(*stack, arguments);
+  stack->insert(stack->end(), results.begin(), results.begin() + op.schema().returns().size());
+  return true;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  spend_host_time();
   const auto& schema = op.schema();
   const auto& name = schema.name();
   const size_t first = stack->size() - schema.arguments().size();
@@ -95,7 +128,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
 
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  if (!skip_kernel(op, stack, uses, views))
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 
   for (size_t i = 0; i < views.size(); ++i) {  // The kernel may have resized an `out` argument.
     const Tensor &tensor = uses[i].tensor, &view = views[i];
@@ -104,7 +138,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const Tensor values = view.clone();  // The view may point to memory that resizing frees.
     resize_to(tensor, view.sizes(), std::nullopt);
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
-    on_host(tensor).copy_(values);
+    if (!is_hollow(tensor)) on_host(tensor).copy_(values);
   }
   for (size_t i = first; i < stack->size(); ++i) {
     const auto* alias = schema.returns()[i - first].alias_info();
@@ -114,14 +148,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         if (alias && views[j].is_same(result)) return uses[j].tensor;
       Tensor made =
           empty_strided(result.sizes(), result.strides(), result.scalar_type(), {}, device, {});
-      on_host(made).copy_(result);
+      if (!result.is_meta() && !is_hollow(made)) on_host(made).copy_(result);
       uses.push_back({made, true});
       return made;
     });
   }
 
   const int lane = current_lane(device->index());
-  launch(lane, name, uses);
+  launch(lane, name, uses, kernel_time(name, uses));
   if (needs_values(op))
     host_waits(end_of(lane), name == "aten::_local_scalar_dense" ? "item" : name);
 }
@@ -130,6 +164,12 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
   Tensor counts = at::empty({bins}, self.options().dtype(at::kDouble));
   return at::histc_out(counts, self.to(at::kDouble), bins, min, max).to(self.scalar_type());
+}
+
+// With `hardware`, attention is one fused kernel, as on CUDA.
+int64_t choose_attention(const Tensor&, const Tensor&, const Tensor&, const std::optional<Tensor>&,
+                         double, bool, std::optional<double>, bool) {
+  return int64_t(hardware ? at::SDPBackend::flash_attention : at::SDPBackend::math);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {

@@ -1,0 +1,77 @@
+"""Under autocast, let all micro-batches of a step use one half-precision copy of each weight.
+
+Autocast itself casts a frozen weight at every use, and each micro-batch's graph keeps its own copy.
+Its cache of trained weights would join the graphs, and add up their gradients in half precision.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pipe_adapter._utils import torch_compat
+from pipe_adapter._utils.torch_compat import storage_id, version
+from pipe_adapter.batch.torch_losses import restore_weight
+from pipe_adapter.runtime.shared import SharedTensors
+
+Casts = dict[Hashable, tuple[Tensor, Tensor]]
+"""Weights with their casts. Holding a weight keeps the id of its storage unique."""
+
+# Autocast runs these in half precision on every kind of device.
+_PRODUCTS = frozenset(
+    [functional.linear, functional.multi_head_attention_forward]
+    + [torch.conv1d, torch.conv2d, torch.conv3d]
+    + [getattr(home, name) for home in (torch, Tensor) for name in ("addmm", "bmm", "matmul", "mm")]
+)
+
+
+class SharedCasts(TorchFunctionMode):
+    """Hands each matrix product the step's cast of its weight, which autocast then leaves alone."""
+
+    def __init__(self, shared: SharedTensors, casts: Casts) -> None:
+        super().__init__()
+        self._shared, self._casts = shared, casts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch_compat.is_compiling():
+            return func(*args, **kwargs)
+        # A checkpoint's hooks keep no cast at all, which takes less memory still.
+        if func in _PRODUCTS and torch.is_grad_enabled():
+            args = args if torch_compat.has_saved_tensors_hooks() else map(self._cast, args)
+        return func(*args, **restore_weight(kwargs) if func is functional.l1_loss else kwargs)
+
+    def _cast(self, value: Any) -> Any:
+        is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if not is_plain or value.dtype != torch.float32:
+            return value
+        dtype = torch_compat.autocast_dtype(value.device.type)
+        # Attention's `bias_k` has this shape, and goes into no product.
+        if dtype is None or value.shape[:2] == (1, 1):
+            return value
+        if not (self._is_weight(value) or self._is_weight(value._base)):
+            return value
+        view = value.storage_offset(), value.shape, value.stride()
+        key = storage_id(value), view, version(value), dtype
+        if key not in self._casts:
+            self._casts[key] = value.detach(), value.detach().to(dtype)
+        _, cast = self._casts[key]
+        return _Cast.apply(value, cast) if value.requires_grad else cast
+
+    def _is_weight(self, tensor: Tensor | None) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self._shared.weight_copies
+
+
+class _Cast(torch.autograd.Function):
+    """``weight.to(cast.dtype)``, whose result is known. Each use sends back its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, cast: Tensor) -> Tensor:
+        return cast.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.float(), None

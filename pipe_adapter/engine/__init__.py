@@ -1,1 +1,0 @@
-"""The one-process pipeline: schedules, workers and transfers."""

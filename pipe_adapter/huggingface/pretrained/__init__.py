@@ -1,0 +1,1 @@
+"""Hugging Face folders, of which each rank reads and writes only its own tensors."""

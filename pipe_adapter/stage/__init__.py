@@ -1,1 +1,0 @@
-"""One stage on one micro-batch, in either kind of pipe."""
