@@ -305,9 +305,11 @@ def test_compiled(devices, how):
             module.compile(backend=backend)
 
     x = torch.randn(6, 4)
-    call(x, scale=2).sum().backward()
-    pipe.train_step(x, scale=2, target=None, loss_fn=lambda output, _: output.sum())
-    (2 * plain[1][0](plain[0](x, 2), 2).sum()).backward()
+    for _ in range(2):  # While one worker compiles a frame, another may run it uncompiled.
+        runs.clear()
+        call(x, scale=2).sum().backward()
+        pipe.train_step(x, scale=2, target=None, loss_fn=lambda output, _: output.sum())
+    (4 * plain[1][0](plain[0](x, 2), 2).sum()).backward()
     assert_same_gradients(pipe, plain)
     assert how == "pipe" or len(runs) >= 12
 

@@ -24,5 +24,17 @@ def nodes_behind(
                 waiting += [earlier for earlier, _ in node.next_functions]
 
 
+def nodes_since(outputs: Iterable[Tensor], first: int) -> Iterator[Any]:
+    """The nodes behind ``outputs`` that this thread has made, from the number ``first`` on."""
+    seen: set[Any] = {None}
+    waiting = [tensor.grad_fn for tensor in outputs]
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen and node._sequence_nr() >= first:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
 def is_backward_of(node: Any, function: type) -> bool:
     return type(node).__name__ == f"{function.__name__}Backward"

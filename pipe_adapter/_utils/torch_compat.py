@@ -25,6 +25,7 @@ DispatchMode = TorchDispatchMode
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 RESUMES_BACKWARD = TORCH_VERSION >= (2, 10)
 """Whether a backward can start from a node in the middle of a graph."""
+READS_SAVED_TENSORS_HOOKS = TORCH_VERSION >= (2, 8)
 
 
 _FRAMES: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
@@ -171,6 +172,23 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: Tensor, number: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Unlike ``torch.utils.swap_tensors``, this allows views, and leaves classes and attributes."""
+    torch._C._swap_tensor_impl(one, other)
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """``tensor.data = data``, which torch refuses between the CPU and a plug-in's device."""
+    if torch._has_compatible_shallow_copy_type(tensor, data):
+        tensor.data = data
+    else:
+        swap_contents(tensor, data.data.requires_grad_(tensor.requires_grad))
+
+
 def storage_id(tensor: Tensor) -> int:
     """A number that views of one storage share."""
     if tensor.layout != torch.strided or tensor.device.type == "lazy":
@@ -247,6 +265,22 @@ def is_in_compiler() -> bool:
     """Whether this thread is compiling a function, in any of the compiler's phases."""
     guards = sys.modules.get("torch._guards") if TORCH_VERSION >= (2, 3) else None
     return guards is not None and guards.CompileContext.try_get() is not None
+
+
+def compiled_backwards_collide() -> bool:
+    """Whether two GPUs' threads could enter one ``contextvars`` context, which Python refuses.
+
+    In torch 2.11 to 2.13, all the compiled nodes of a backward share one.
+    """
+    utils = sys.modules.get("torch._dynamo.utils") if (2, 10) < TORCH_VERSION < (2, 14) else None
+    return utils is not None and bool(utils.counters.get("aot_autograd"))
+
+
+def copy_backward_context(*_: Any) -> None:
+    """As a node's pre-hook, this gives the node a context of its own."""
+    if torch._C._is_key_in_tls("context"):
+        shared = torch._C._get_obj_in_tls("context")
+        torch._C._stash_obj_in_tls("context", None if shared is None else shared.copy())
 
 
 def rpc_is_started() -> bool:
@@ -382,6 +416,11 @@ def observer() -> str:
     if torch._C._len_torch_dispatch_stack() or not all(map(_is_device_mode, _function_modes())):
         return "a dispatch or function mode"
     return "a saved-tensor hook" if has_saved_tensors_hooks() else ""
+
+
+def current_saved_tensors_hooks() -> Any:
+    """This thread's pack and unpack hooks, or None. It needs ``READS_SAVED_TENSORS_HOOKS``."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def has_saved_tensors_hooks() -> bool:

@@ -12,11 +12,12 @@ from pipe_adapter.batch.loss import LossFn, LossOptions, LossWeight
 from pipe_adapter.blocks.assignment import Placement
 from pipe_adapter.blocks.attachment import Attachment
 from pipe_adapter.blocks.finding import Blocks, parse_blocks
-from pipe_adapter.blocks.layout import choose_layout
+from pipe_adapter.blocks.layout import choose_layout, offloading_layout
+from pipe_adapter.blocks.offload.weights import check_can_offload
 from pipe_adapter.blocks.pipeline import ATTRIBUTE, BlockPipeline, pipeline_of
 from pipe_adapter.blocks.plan import Block
 from pipe_adapter.exact.explanation import Explanation
-from pipe_adapter.huggingface.empty import complete_empty_model
+from pipe_adapter.huggingface.dispatch import offloaded_modules
 from pipe_adapter.model import options
 from pipe_adapter.model.balance import Balance, cut
 from pipe_adapter.model.devices import Devices
@@ -38,6 +39,7 @@ def apply_pipeline(
     schedule: str = "1f1b",
     rng: str = "stage",
     exact: bool = True,
+    offload: bool = False,
 ) -> M:
     """Make ``model`` run as a pipeline over several devices, in place, and return it.
 
@@ -64,6 +66,8 @@ def apply_pipeline(
         rng: ``"layer"`` makes random numbers the same whatever the balance and the schedule.
         exact: Check what may be split, and run the rest on the whole batch. With False there is
             no check, and the model sees one micro-batch at a time.
+        offload: Keep the blocks' frozen weights in pinned host memory, and copy each block's to a
+            GPU ahead of its turn. A model that accelerate offloads to the CPU always gets this.
     """
     _check_is_plain(model)
     names = parse_blocks(model, blocks)
@@ -71,15 +75,21 @@ def apply_pipeline(
     inside = set(base.modules()) - {base}
     if outside := [name for name in names if model.get_submodule(name) not in inside]:
         raise ValueError(f"The block {outside[0]!r} is no part of the {type(base).__name__}.")
-    layout = choose_layout(model, names, balance, devices, placement, schedule)
-    stages = len(layout.devices)
+    if options.parse_flag(offload, "offload") or offloaded_modules(base):
+        layout = offloading_layout(model, names, balance, devices, placement)
+        check_can_offload(base, list(map(model.get_submodule, layout.offloaded)), layout.devices)
+        devices_in_turn = tuple(dict.fromkeys(layout.devices))
+    else:
+        layout = choose_layout(model, names, balance, devices, placement, schedule)
+        devices_in_turn = tuple(layout.devices)
+    stages = len(devices_in_turn)
     if schedule in schedules.SPLIT_BACKWARD:
         raise ValueError(
             f"schedule={schedule!r} splits each stage's backward in two, for which the model must "
             "be an nn.Sequential in a Pipe.\nUse schedule='1f1b', or shorten the idle time with "
             "schedule='interleaved' and devices such as [0, 1, 0, 1]."
         )
-    schedules.check(schedule, tuple(layout.devices))
+    schedules.check(schedule, devices_in_turn)
     pipeline = BlockPipeline(
         base,
         layout,
@@ -92,12 +102,11 @@ def apply_pipeline(
             (2 * stages if stages > 1 else 1) if chunks is None else chunks, "chunks"
         ),
         options.parse_checkpoint(checkpoint, names),
-        schedule,
+        schedules.BREADTH_FIRST if layout.offloaded else schedule,
         options.parse_rng(rng),
         options.parse_flag(exact, "exact"),
         chooses_chunks=chunks is None,
     )
-    complete_empty_model(model)
     pipeline.attachment = Attachment(pipeline, model)
     return model
 
@@ -113,7 +122,10 @@ def _check_is_plain(model: Any) -> None:
 
 def remove_pipeline(model: nn.Module) -> None:
     """Undo :func:`apply_pipeline`. The modules go back to the devices that they were on."""
-    _pipeline(model, "remove_pipeline").attachment.remove(model)
+    pipeline = _pipeline(model, "remove_pipeline")
+    if pipeline.streamer is not None:
+        pipeline.streamer.release()  # A backward that raised has not.
+    pipeline.attachment.remove(model)
 
 
 def train_step(

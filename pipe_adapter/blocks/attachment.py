@@ -1,14 +1,17 @@
 """Put a pipeline on a model, and take it off again."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import nn
 
 from pipe_adapter import huggingface
 from pipe_adapter.blocks.layout import current_devices, move
+from pipe_adapter.blocks.offload.weights import offload
 from pipe_adapter.blocks.patches import BLOCK_HANDLER, Patch
 from pipe_adapter.blocks.pipeline import ATTRIBUTE, BlockPipeline
 from pipe_adapter.huggingface.dispatch import Dispatch, device_map_of
+from pipe_adapter.huggingface.empty import complete_empty_model
 from pipe_adapter.huggingface.versions import check_versions
 
 
@@ -24,7 +27,12 @@ class Attachment:
         try:
             blocks = set(pipeline.blocks.values())
             self._dispatch.take_over(device_map_of(model, pipeline.layout.modules, blocks))
-            move(outer, pipeline.layout.modules)
+            complete_empty_model(outer)
+            place = partial(move, outer, pipeline.layout.modules)
+            if pipeline.streamer is None:
+                place()
+            else:
+                offload(model, pipeline.streamer.blocks, place)
             self._patches += _patch(pipeline, blocks)
             vars(model)[ATTRIBUTE] = pipeline
         except BaseException:  # Out of memory, for one.

@@ -67,6 +67,7 @@ class ModelCall:
     ) -> None:
         self._plan, self._checker, self._chooser = plan, checker, chooser
         self._model, self._explanation = model, explanation
+        explanation.offloaded = len(plan.layout.offloaded)
 
     def forward(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
         """Call the model, or a module in it that holds several blocks."""

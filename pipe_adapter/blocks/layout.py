@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, cycle, groupby
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,9 @@ from pipe_adapter.blocks.assignment import (
     parse_block_balance,
 )
 from pipe_adapter.blocks.finding import parents
-from pipe_adapter.huggingface.dispatch import read_device_map
+from pipe_adapter.huggingface.dispatch import offloaded_modules, read_device_map
 from pipe_adapter.model.balance import Balance, as_list
-from pipe_adapter.model.devices import Devices, parse_devices, physical
+from pipe_adapter.model.devices import CPU, Devices, parse_devices, physical
 from pipe_adapter.model.placement import place
 
 ModuleDevices = dict[nn.Module, torch.device]
@@ -34,6 +34,8 @@ class ModelLayout:
     """Each stage's."""
     modules: ModuleDevices
     """Where each module's own tensors go, with the earliest stage's modules first."""
+    offloaded: tuple[str, ...] = ()
+    """The blocks whose frozen weights stay in host memory."""
 
 
 def choose_layout(
@@ -67,14 +69,68 @@ def choose_layout(
 
     # What was fitted into the devices' memory stays, even on a device that has no block.
     stays = is_placed and (sizes, chosen) == (found_balance, found)
+    kept = now if stays else {}
+    return ModelLayout(
+        sizes, chosen, _module_devices(model, blocks, sizes, chosen, placement, kept)
+    )
+
+
+def offloading_layout(
+    model: nn.Module,
+    blocks: Sequence[str],
+    balance: Balance | None,
+    devices: Devices | None,
+    placement: Placement | None,
+) -> ModelLayout:
+    """Make each block a stage. With no ``balance``, deal them out to the devices in rounds."""
+    now = current_devices(model)
+    executing = offloaded_modules(huggingface.base_model(model))
+    # accelerate has fitted the rest of the model into the GPUs, so that stays where it is.
+    kept = {m: d for m, d in now.items() if d != CPU and m not in executing} if executing else {}
+    offloaded = tuple(
+        name for name in blocks if not all(m in kept for m in model.get_submodule(name).modules())
+    )
+    if devices is None:
+        found = [*executing.values(), *now.values()] if len(set(now.values())) > 1 else []
+        devices = [d for d in dict.fromkeys([*found, *executing.values()]) if d != CPU] or None
+    named = None if devices is None else as_list(devices, "devices", "[0, 1]")
+    if balance is None:
+        count = accelerator.default_count() if named is None else len(named)
+        turns = cycle(dict.fromkeys(parse_devices(named, max(1, count))))
+        sizes = [1] * len(blocks)
+        chosen = [next(turns) if b in offloaded else now[model.get_submodule(b)] for b in blocks]
+    else:
+        sizes = parse_block_balance(balance, blocks)
+        chosen = parse_devices(named, len(sizes))
+
+    # The head goes where the logits are wanted, since they would take longer to copy than to make.
+    head = huggingface.output_embeddings(model)
+    for module in head.modules() if head is not None else ():
+        kept.setdefault(module, chosen[0])
+    modules = _module_devices(model, blocks, sizes, chosen, placement, kept)
+    stages = [device for size, device in zip(sizes, chosen, strict=True) for _ in range(size)]
+    has_own_stage = head is not None and modules[head] != stages[-1]
+    stages += [modules[head]] if head is not None and has_own_stage else []
+    return ModelLayout([1] * len(blocks) + [0] * has_own_stage, stages, modules, offloaded)
+
+
+def _module_devices(
+    model: nn.Module,
+    blocks: Sequence[str],
+    balance: Sequence[int],
+    devices: Sequence[torch.device],
+    placement: Placement | None,
+    kept: ModuleDevices,
+) -> ModuleDevices:
+    """Each module's stage's device; or the one in ``kept``, if no argument places the module."""
     modules: ModuleDevices = {}
-    stages = assign_stages(model, blocks, sizes, placement)
+    stages = assign_stages(model, blocks, balance, placement)
     for name in sorted(stages, key=stages.__getitem__):
         module, paths = model.get_submodule(name), (name, *parents(name))
         is_directed = any(path in blocks or path in (placement or ()) for path in paths)
-        is_free = stays and not is_directed
-        modules.setdefault(module, now[module] if is_free else chosen[stages[name]])
-    return ModelLayout(sizes, chosen, modules)
+        is_kept = module in kept and not is_directed
+        modules.setdefault(module, kept[module] if is_kept else devices[stages[name]])
+    return modules
 
 
 def _deal(
@@ -91,6 +147,7 @@ def _deal(
 def current_devices(model: nn.Module) -> ModuleDevices:
     """Where each module is now. One with no tensor is where its parent is."""
     mapped = read_device_map(huggingface.base_model(model))
+    offloaded = offloaded_modules(huggingface.base_model(model))
     found: ModuleDevices = {}
 
     def visit(module: nn.Module, outer: torch.device) -> None:
@@ -98,7 +155,9 @@ def current_devices(model: nn.Module) -> ModuleDevices:
         device = mapped.get(module, outer)
         held = chain(own_tensors(module), module.parameters(), module.buffers())
         tensor = next((tensor for tensor in held if not tensor.is_meta), None)
-        if tensor is not None and tensor.device != physical(device):
+        if module in offloaded:
+            device = CPU
+        elif tensor is not None and tensor.device != physical(device):
             device = tensor.device
         found[module] = device
         for child in module.children():

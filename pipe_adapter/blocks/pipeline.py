@@ -137,7 +137,7 @@ class BlockPipeline(BlockPlan):
         def call(undo: Undo) -> T:
             undo.hold(self._lock)  # Calls share the micro-batches' threads.
             undo.set(active, "model", model)
-            self.refresh()
+            self.begin(undo)
             return self.checker.explaining(
                 self.balance,
                 lambda explanation: use(
@@ -162,18 +162,21 @@ class BlockPipeline(BlockPlan):
         return active.is_in_backward or torch_compat.is_exporting()
 
     def _unsplit(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._lone_pass(0).run_whole(function, args, kwargs)
+        return undoing(lambda undo: self._lone_pass(undo, 0).run_whole(function, args, kwargs))
 
-    def _lone_pass(self, stage: int) -> ForwardPass:
-        self.refresh()
+    def _lone_pass(self, undo: Undo, stage: int) -> ForwardPass:
+        if internals.is_in_backward():  # The other GPUs are still at work on their blocks.
+            self.refresh()
+        else:
+            self.begin(undo)
         return ForwardPass(self, self.mark_ready(SharedTensors(self.engine.transport)), stage)
 
     def _block_alone(self, undo: Undo, block: Block, function: Function, *given: Any) -> Any:
         if internals.is_in_backward():
             self._refuse_other_random_numbers(undo, block)
-        if len(self.physical_devices) == 1:
+        if not self.moves_tensors:
             return function(*given[0], **given[1])
-        lone_pass = self._lone_pass(block.stage)
+        lone_pass = self._lone_pass(undo, block.stage)
         lone_pass.activate(undo)
         return lone_pass.run_block(block, function, *given)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.errors import warn
+from pipe_adapter._utils.undo import Undo
 from pipe_adapter.batch import tree
 from pipe_adapter.blocks.coroutine import Threads
 from pipe_adapter.blocks.layout import ModelLayout, ModuleDevices, own_tensors, with_descendants
+from pipe_adapter.blocks.offload.streamer import Streamer
 from pipe_adapter.model import options
 from pipe_adapter.model.devices import physical
 from pipe_adapter.runtime.engine import Engine
@@ -54,6 +57,7 @@ class BlockInfo:
         outside = _outside(model, set(inside))
         workers: dict[nn.Module, set[object]] = defaultdict(set, {m: {None} for m in outside})
         users: dict[Tensor, dict[torch.device, None]] = defaultdict(dict)
+        in_use = set(map(physical, (*devices, *planned.values())))
         self.borrowers: set[nn.Module] = set()
         """The blocks that use a tensor which is on another device."""
         for _, block, stage in blocks:
@@ -62,7 +66,7 @@ class BlockInfo:
                 workers[module].add(devices[stage])
             for tensor in chain(block.parameters(), block.buffers()):
                 users[tensor][home] = None
-                if tensor.device != home:
+                if tensor.device != home and tensor.device in in_use:
                     self.borrowers.add(block)
         stages = {block.module: block.stage for block in blocks}
         held = {m: [stages[each] for each in m.modules() if each in stages] for m in outside}
@@ -111,6 +115,27 @@ class BlockPlan:
         self.threads = Threads()
         self._info: BlockInfo | None = None
         self._warned: set[str] = set()
+
+    @cached_property
+    def streamer(self) -> Streamer | None:
+        """What brings the offloaded blocks' weights to the GPUs. On the CPU none has to move."""
+        blocks = {
+            block.module: self.devices[block.stage]
+            for block in self.block_list
+            if block.name in self.layout.offloaded and self.devices[block.stage].type != "cpu"
+        }
+        return Streamer(self.model, blocks) if blocks else None
+
+    @property
+    def moves_tensors(self) -> bool:
+        """Whether a forward may meet a tensor that is not on its stage's device."""
+        return len(self.physical_devices) > 1 or self.streamer is not None
+
+    def begin(self, undo: Undo) -> None:
+        """Catch up with changes to the model, for a call that lasts until ``undo`` ends."""
+        info = self.refresh()
+        if self.streamer is not None:
+            self.streamer.begin(undo, info.parameters)
 
     @property
     def blocks(self) -> dict[str, nn.Module]:

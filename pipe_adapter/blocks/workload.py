@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -138,7 +138,9 @@ class _KernelCounter(Observer):
 
     def _is_weight(self, tensor: Tensor) -> bool:
         """What is made of weights alone counts too, such as a cast or a dequantized matrix."""
-        return self._state.owns(tensor) or storage_id(tensor) in self._made_of_weights
+        is_made_of_weights = storage_id(tensor) in self._made_of_weights
+        is_offloaded = any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base))
+        return self._state.owns(tensor) or is_made_of_weights or is_offloaded
 
     def _count(self, stage: int, name: str, operands: list[Tensor], results: list[Tensor]) -> None:
         devices = {tensor.device for tensor in operands + results if tensor.dim()}

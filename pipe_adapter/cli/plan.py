@@ -46,7 +46,7 @@ _TRANSLATIONS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\b(balance|blocks)=\[([^\]]*)\]": lambda m: f"--{m[1]} {_bare(m[2])}",
     r"\b(schedule|chunks)='?(\w+)'?": r"--\1 \2",
     r"\bbatch_dim=": "--batch-dim ",
-    r"\bmeasure=True": "--measure",
+    r"\b(measure|offload)=True": r"--\1",
     r"Leave quantization out": "Leave --quantization out",
     r"Leave it out to use find_blocks\(model\)": "Leave --blocks out to have them found",
     r"Wrap a tensor that every micro-batch needs whole.*": _HOW_TO_SPLIT,
@@ -91,6 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cublas-workspace", metavar="SIZE", help="for each thread (default: this GPU's, or 32MiB)"
     )
+    add("--offload", action="store_true", help="keep the blocks' frozen weights in host memory")
     add("--optimizer", choices=list(OPTIMIZERS), default="adam", help="default: adam")
     add("--autocast", choices=["bfloat16", "float16"], help="plan for mixed precision")
     add("--batch-dim", type=int, default=0, metavar="DIM", help="where the inputs' batch is")
@@ -137,8 +138,10 @@ def _plans(
     inputs = tuple(value for key, value in sample.items() if isinstance(key, int))
     kwargs = {key: value for key, value in sample.items() if isinstance(key, str)}
     blocks = _names(args.blocks) if "," in (args.blocks or "") else args.blocks
-    profiler = profiler_for(module, inputs, kwargs, blocks, args.measure, args.schedule)
-    planner = Planner(profiler, args.schedule, args.optimizer, args.cublas_workspace)
+    profiler = profiler_for(
+        module, inputs, kwargs, blocks, args.measure, args.schedule, args.offload
+    )
+    planner = Planner(profiler, args.schedule, args.optimizer, args.cublas_workspace, args.offload)
     balance = args.balance and parse_balance(args.balance, len(profiler.layers))
     dtype = args.autocast and getattr(torch, args.autocast)
     with torch.autocast(parse_devices(None, 1)[0].type, dtype, enabled=dtype is not None):
@@ -186,6 +189,8 @@ def _stage_count(args: argparse.Namespace) -> int | None:
                 "as in --memory 24GiB."
             )
         return args.stages
+    if args.offload:
+        raise CommandError("--offload deals the blocks out by itself. Leave --balance out.")
     count, each = len(parse_balance(args.balance)), len(stage_devices(args.schedule, 1))
     if count % each:
         raise CommandError(f"{args.schedule} needs an even number of stages in --balance.")

@@ -109,6 +109,9 @@ class RankExecutor:
         join: In an evaluation, makes the whole batch's output from the micro-batches'.
     """
 
+    outputs: tuple[Any, ...] = ()
+    """None has a graph that the caller could go back through."""
+
     def __init__(
         self, step: RankStep, part: ModelPart, plan: Plan, join: Callable[[list[Any]], Any]
     ) -> None:

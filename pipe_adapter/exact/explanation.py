@@ -1,5 +1,6 @@
 """Say what the latest call of a pipe split, and why it did not split the rest."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +30,8 @@ class Explanation:
     """Whether ``train_step`` held all micro-batches' activations, to take its loss at once."""
     choice: str | None = None
     """How many micro-batches ``chunks=None`` chose, and why."""
+    offloaded: int = 0
+    """The number of blocks whose frozen weights stay in host memory."""
 
     def add_split(self, names: Sequence[str], chunks: int) -> None:
         if chunks > 1:
@@ -51,9 +54,16 @@ class Explanation:
         way_out = _FOR_A_LOSS if self.holds_all and "" in self.split else _FOR_A_MODEL
         return f"The numbers are the plain model's. To split all, change that code; or {way_out}."
 
+    def _placement(self) -> str:
+        stages = list(zip(self.balance, self.devices, strict=True))
+        if not self.offloaded:
+            return "Stages: " + ", ".join(f"{size} on {device}" for size, device in stages)
+        counts = Counter(device for size, device in stages if size)
+        blocks = ", ".join(f"{count} on {device}" for device, count in counts.items())
+        return f"Blocks: {blocks}. The frozen weights of {self.offloaded} are in host memory."
+
     def __str__(self) -> str:
-        stages = zip(self.balance, self.devices, strict=True)
-        lines = ["Stages: " + ", ".join(f"{size} on {device}" for size, device in stages)]
+        lines = [self._placement()]
         names = ", ".join(name or "the whole model" for name in self.split)
         lines.append(f"In {self.chunks} micro-batches: {names}" if names else "Nothing was split.")
         lines += [self.choice] if self.choice and (names or not self.reason) else []

@@ -43,8 +43,8 @@ class _TensorState:
         return not equality(self.data.to(self.copy.device), self.copy)
 
     def restore(self) -> None:
-        if self.is_swapped():
-            self.tensor.data = self.data  # type: ignore[assignment]
+        if self.data is not None and self.is_swapped():
+            torch_compat.set_data(self.tensor, self.data)
         if self.data is not None and self.copy is not None and self.is_overwritten():
             with torch.inference_mode(self.data.is_inference()):
                 self.data.copy_(self.copy)

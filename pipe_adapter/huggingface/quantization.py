@@ -1,4 +1,4 @@
-"""Plan the weights of bitsandbytes, with stand-ins for its 4-bit and 8-bit linear layers.
+"""The weights of bitsandbytes: their parts, and stand-ins with which to plan its linear layers.
 
 Its own layers keep their scales outside their parameters, and the 8-bit one cannot run on meta
 tensors. A stand-in holds as many bytes and keeps the same for backward, and needs no bitsandbytes.
@@ -17,6 +17,36 @@ from pipe_adapter import huggingface
 from pipe_adapter.huggingface.empty import base_keys
 
 _FLOAT = 4  # The bytes in a scale, or in an entry of a table of values.
+
+
+def is_4bit(weight: Tensor) -> bool:
+    return isinstance(weight, getattr(sys.modules.get("bitsandbytes.nn"), "Params4bit", ()))
+
+
+def obstacle_to_copying(weight: Any) -> str | None:
+    """Why a GPU could not use a plain copy of this 4-bit weight, and what to do."""
+    if weight.quant_state is None:
+        return "which is not quantized yet.\nLoad the model with device_map='cpu'."
+    if getattr(weight.quant_state, "packing_format_for_cpu", False):
+        return "which a call on the CPU has repacked.\nCall apply_pipeline on a model just loaded."
+    return None
+
+
+def scales_of(weight: Any) -> list[Tensor]:
+    """The tensors beside a 4-bit weight that grow with its size. Any other weight has none."""
+    if not is_4bit(weight):
+        return []
+    state = weight.quant_state
+    return [state.absmax, state.state2.absmax] if state.nested else [state.absmax]
+
+
+def move_tables(weight: Any, device: torch.device) -> None:
+    """Move the few other values that decode a 4-bit weight, if it is one."""
+    if is_4bit(weight):
+        state = weight.quant_state
+        state.code = state.code.to(device)
+        if state.nested:
+            state.offset, state.state2.code = state.offset.to(device), state.state2.code.to(device)
 
 
 class Quantization(NamedTuple):

@@ -10,6 +10,7 @@ from pipe_adapter._utils import torch_compat
 from pipe_adapter.blocks.finding import Blocks
 from pipe_adapter.huggingface.quantization import quantized
 from pipe_adapter.model.layers import Pipeline, is_plain_sequential
+from pipe_adapter.model.options import parse_flag
 from pipe_adapter.planning.planner import PLANNED, Planner, one_of
 from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import Profiler
@@ -32,6 +33,7 @@ def plan(
     blocks: Blocks | None = None,
     quantization: Any = None,
     cublas_workspace: Size | None = None,
+    offload: bool = False,
     **kwargs: Any,
 ) -> Plan:
     """Find the ``balance``, ``chunks`` and ``checkpoint`` with the shortest step that fits.
@@ -63,15 +65,18 @@ def plan(
         cublas_workspace: The bytes that cuBLAS takes on each GPU for each thread. None is what
             it takes on this machine's GPU; with no GPU, Hopper's 32 MiB under a ``memory_limit``
             of 1 GiB or more.
+        offload: Plan for ``apply_pipeline(..., offload=True)``.
         kwargs: Keywords for the model or its layers, as the pipe will get them.
 
     Raises:
-        ValueError: If nothing fits. It says by how much, and how many stages would do.
+        ValueError: If nothing fits. It says by how much, how many stages would do, and whether
+            ``offload=True`` would.
     """
     check_torch()
     with quantized(module, quantization):
-        profiler = profiler_for(module, sample, kwargs, blocks, bool(measure), schedule)
-        planner = Planner(profiler, schedule, optimizer, cublas_workspace)
+        offload = parse_flag(offload, "offload")
+        profiler = profiler_for(module, sample, kwargs, blocks, bool(measure), schedule, offload)
+        planner = Planner(profiler, schedule, optimizer, cublas_workspace, offload)
         return planner.best(stages, memory_limit, chunks)
 
 
@@ -82,12 +87,13 @@ def profiler_for(
     blocks: Blocks | None,
     measure: bool,
     schedule: str,
+    offload: bool = False,
 ) -> Profiler:
     inference = one_of(PLANNED, schedule, "schedule") == INFERENCE
     is_sequential = is_plain_sequential(module)
     if is_sequential and blocks is not None and keywords.taken(module, ["blocks"], len(sample)):
         blocks, kwargs = None, kwargs | {"blocks": blocks}  # It is meant for a layer.
-    if (is_sequential and blocks is None) or isinstance(module, Pipeline):
+    if (is_sequential and blocks is None and not offload) or isinstance(module, Pipeline):
         return SequentialProfiler(module, (sample, kwargs), measure, inference)
     return BlockProfiler(module, blocks, (sample, kwargs), measure, inference)
 

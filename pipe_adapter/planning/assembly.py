@@ -46,7 +46,7 @@ def assemble(
         schedule=workload.schedule,
         measured=profiler.measure,
         stages=stages,
-        layers=_layers(profiler, problem),
+        layers=layer_plans(profiler, problem),
         _simulated_step=in_unit(problem.simulation(balance, limits).step),
         _module_stages=by_blocks.module_stages(balance) if by_blocks else None,
         _blocks=by_blocks.chosen if by_blocks else None,
@@ -55,7 +55,7 @@ def assemble(
     )
 
 
-def _layers(profiler: Profiler, problem: Problem) -> list[LayerPlan]:
+def layer_plans(profiler: Profiler, problem: Problem) -> list[LayerPlan]:
     rows = [*problem.costs[:-1], problem.costs[-1][:-1]]  # Without the loss.
     workload, found = problem.workload, []
     for name, layer, row, crossing in zip(

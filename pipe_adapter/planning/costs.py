@@ -19,6 +19,8 @@ class PersistentTensor(NamedTuple):
     """A number that all its users share, if it has more than one."""
     first: bool = True
     """Whether no earlier layer uses it. The first user's stage owns a tied weight."""
+    frozen: bool = False
+    """Whether it is a parameter that needs no gradient."""
 
 
 def each_once(tensors: Iterable[PersistentTensor]) -> list[PersistentTensor]:

@@ -12,9 +12,10 @@ from pipe_adapter.model.options import parse_count, warn_if_time_is_split
 from pipe_adapter.planning.assembly import assemble
 from pipe_adapter.planning.cublas import default_workspace, parse_workspace
 from pipe_adapter.planning.cuts import best_balance, fewest_devices
+from pipe_adapter.planning.offloading import offloading_plan
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
-from pipe_adapter.planning.result import Plan, StagePlan
+from pipe_adapter.planning.result import Plan, StagePlan, host_needs
 from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
 from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, PipelineWorkload, stage_devices
@@ -25,14 +26,21 @@ MOST_CHUNKS = 4096
 # With this many micro-batches for each cut, even stages are idle for a ninth of a step. FLOPs
 # alone would always ask for more, but a device runs ever smaller ones less efficiently.
 _CHUNKS_PER_CUT = 8
+_NOTHING_FROZEN = "the blocks have no frozen weights. Train adapters such as LoRA instead."
 
 MemoryLimit = Size | Iterable[Size] | None
 
 
 class Planner:
     def __init__(
-        self, profiler: Profiler, schedule: str, optimizer: str, workspace: Size | None = None
+        self,
+        profiler: Profiler,
+        schedule: str,
+        optimizer: str,
+        workspace: Size | None = None,
+        offload: bool = False,
     ) -> None:
+        self._offload = offload
         self._profiler, self._rows = profiler, profiler.rows
         self._schedule = one_of(PLANNED, schedule, "schedule")
         self._possible = [s for s in SCHEDULES if profiler.is_for_pipe or s not in SPLIT_BACKWARD]
@@ -54,6 +62,13 @@ class Planner:
             memory_limit = parse_limits(memory_limit, None)
         if self._given_workspace is None:
             self._workspace = default_workspace(self._profiler.device, memory_limit or ())
+        if devices is None and memory_limit is None:
+            raise TypeError(
+                "plan needs the number of stages, as in stages=4, or a memory_limit such as "
+                "'24GiB' for which to find the fewest."
+            )
+        if self._offload:
+            return self._best_offloaded(devices, memory_limit, chunks)
         if devices is None:
             devices, memory_limit = self._fewest(memory_limit, chunks)
         self._check_devices(devices)
@@ -61,7 +76,8 @@ class Planner:
         plans = [self._solve(limits, chunks)] if chunks else self._for_likely_chunks(limits)
         fitting = [plan for plan in plans if plan.fits]
         if not fitting:
-            raise ValueError(self._why_not(min(plans, key=_excess), limits, chunks is not None))
+            why_not = self._why_not(min(plans, key=_excess), limits, chunks is not None)
+            raise ValueError(why_not + self._whether_offloading_helps(limits, chunks))
         best = min(fitting, key=lambda plan: (plan.step, plan.chunks))
         warn_if_time_is_split(self._profiler.module, best.chunks, best.batch_dim)
         return replace(best, alternatives=tuple(self._alternatives(limits, best.chunks)))
@@ -125,12 +141,7 @@ class Planner:
 
     def _fewest(self, memory_limit: MemoryLimit, chunks: int | None) -> tuple[int, list[int]]:
         """The number of devices and their limits. If none fits, one that shows why."""
-        if memory_limit is None:
-            raise TypeError(
-                "plan needs the number of stages, as in stages=4, or a memory_limit such as "
-                "'24GiB' for which to find the fewest."
-            )
-        limits = parse_limits(memory_limit, None)
+        limits = parse_limits(memory_limit or (), None)
         if len(limits) > 1:
             return len(limits), limits
         (limit,) = limits
@@ -179,6 +190,59 @@ class Planner:
             if plans[0].step > plans[1].step:
                 break
         return plans
+
+    # Offloading.
+
+    def _best_offloaded(
+        self, devices: int | None, memory_limit: MemoryLimit, chunks: int | None
+    ) -> Plan:
+        """With no number of ``devices``, more are tried while each one lowers the peak."""
+        layers = len(self._profiler.layers)
+        if devices is None and len(given := parse_limits(memory_limit or (), None)) > 1:
+            devices = len(given)
+        if devices is not None:
+            check_stages(devices, layers)
+        plans: list[Plan] = []
+        for count in range(1, layers + 1) if devices is None else [int(devices)]:
+            if (found := self._offloaded(_limits(memory_limit, count), chunks)) is None:
+                raise ValueError(f"There is nothing to offload, as {_NOTHING_FROZEN}")
+            if found.fits:
+                return found
+            if plans and _excess(found) >= _excess(plans[-1]):
+                break
+            plans.append(found)
+        raise ValueError(
+            f"The model does not fit on {max(plans[-1].devices) + 1} device(s) even with "
+            f"offload=True: it is over by {format_gib(_excess(plans[-1]))}.\n"
+            "Use a smaller input, since all its activations are held at once, or a smaller dtype."
+        )
+
+    def _offloaded(self, limits: Sequence[float], chunks: int | None) -> Plan | None:
+        """With the fewest micro-batches that fit and keep the devices busy, or else the nearest."""
+        counts = [chunks] if chunks else self._chunk_counts(min(limits))
+        busy = 2 * len(limits) if len(limits) > 1 else 1
+        plans: list[Plan] = []
+        for count in [count for count in counts if count >= busy] or counts[-1:]:
+            try:
+                plan = offloading_plan(self._profiler, self.problem(count), limits)
+            except LayerError:
+                if not plans:
+                    raise
+                break  # Some layers refuse a micro-batch of one row.
+            if plan is None or plan.fits:
+                return plan
+            plans.append(plan)
+        return min(plans, key=_excess)
+
+    def _whether_offloading_helps(self, limits: Sequence[float], chunks: int | None) -> str:
+        if self._profiler.is_for_pipe:
+            return ""
+        if (plan := self._offloaded(limits, chunks)) is None:
+            return f"\noffload=True would not help, as {_NOTHING_FROZEN}"
+        if plan.fits:
+            return f"\noffload=True would do, and takes {host_needs(plan)}."
+        over = format_gib(_excess(plan))
+        return f"\noffload=True would not do: with {host_needs(plan)}, it is still over by {over}."
 
     def _why_not(self, nearest: Plan, limits: Sequence[float], chunks_given: bool) -> str:
         index, stage = max(enumerate(nearest.stages), key=lambda pair: _over(pair[1]))

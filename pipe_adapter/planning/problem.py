@@ -39,7 +39,7 @@ class Problem:
     def __init__(
         self, costs: Sequence[Sequence[LayerCost]], workload: PipelineWorkload, batch: int
     ) -> None:
-        self.costs, self.workload, self._batch = costs, workload, batch
+        self.costs, self.workload, self.batch = costs, workload, batch
         self.layers = len(costs)
         self._flat = [cost for row in costs for cost in row]
         self._layer_of = [layer for layer, row in enumerate(costs) for _ in row]
@@ -152,7 +152,7 @@ class Problem:
                 between = self.time(maker + 1, start) * depth // self.time(start, self.layers)
                 hops = min(start - maker, 1 + between)
                 lingering += 2 * size * min(hops // 2, chunks - 1)
-        batch = 0 if start else self._batch
+        batch = 0 if start else self.batch
         return StagePosition(min(depth, chunks), stop == self.layers, batch, lingering)
 
 
@@ -161,5 +161,6 @@ def _least_memory(cost: LayerCost, workload: PipelineWorkload) -> tuple[int, int
     own = [tensor for tensor in cost.persistent if tensor.tie is None]
     gradients = sum(tensor.size for tensor in own if tensor.kind == "gradient") * workload.trains
     fixed = sum(tensor.size for tensor in own if tensor.kind != "gradient")
-    held = min(cost.inner, cost.input_size) if cost.recomputable else cost.inner
+    may_drop = cost.recomputable and workload.trains
+    held = min(cost.inner, cost.input_size) if may_drop else cost.inner
     return fixed + workload.optimizer.states * gradients, gradients, held

@@ -32,6 +32,8 @@ def _growing_lists(costs: Sequence[LayerCost]) -> Iterator[list[int]]:
     yield []
     if any(cost.scripted for cost in costs):  # The engine then recomputes nothing in the stage.
         return
+    if not any(cost.saves_anything for cost in costs):  # As in inference.
+        return
     gains = {i: c.saved - c.pinned - c.input_size for i, c in enumerate(costs) if c.recomputable}
     # An earlier layer comes first among equals, since its activations wait the longest.
     order = sorted(

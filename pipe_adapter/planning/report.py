@@ -36,7 +36,16 @@ def as_json(ours: Plan, theirs: Plan | None) -> dict[str, Any]:
 
 
 def _split_as_json(plan: Plan) -> dict[str, Any]:
-    names = ("balance", "chunks", "checkpoint", "batch_dim", "schedule", "step", "idle")
+    names: tuple[str, ...] = (
+        "balance",
+        "chunks",
+        "checkpoint",
+        "batch_dim",
+        "schedule",
+        "step",
+        "idle",
+    )
     stages = [asdict(stage) | {"fits": stage.fits} for stage in plan.stages]
     placed = {"stages": stages, "devices": plan.devices, "device_map": plan.device_map}
-    return {name: getattr(plan, name) for name in names} | placed | {"workspaces": plan.workspaces}
+    names += ("workspaces", "offload", "host_memory", "pinned_memory")
+    return {name: getattr(plan, name) for name in names} | placed

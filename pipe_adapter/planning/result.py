@@ -49,8 +49,8 @@ class StagePlan:
 class Plan:
     """A way to cut a model, and what it is predicted to cost. Print it for a table.
 
-    ``balance``, ``devices``, ``chunks``, ``checkpoint`` and ``schedule`` are the arguments of
-    ``Pipe`` and ``apply_pipeline`` by those names.
+    ``balance``, ``devices``, ``chunks``, ``checkpoint``, ``schedule`` and ``offload`` are the
+    arguments of ``Pipe`` and ``apply_pipeline`` by those names.
     """
 
     balance: list[int]
@@ -71,16 +71,30 @@ class Plan:
     """The weights' dtypes, such as ``"bfloat16"`` or ``"4-bit"``, with the commonest first."""
     workspaces: int = 0
     """The bytes that each device's ``temporaries`` and ``peak`` include for cuBLAS."""
+    host_memory: int = 0
+    """The bytes of the weights that ``offload=True`` keeps in host memory."""
+    pinned_memory: int = 0
+    """The most that those take there, as torch rounds each one up to a power of two."""
+    _device_count: int = 0
+    """Given if the stages are dealt out to the devices one by one."""
+
+    @property
+    def offload(self) -> bool:
+        return self.host_memory > 0
 
     @property
     def devices(self) -> list[int]:
         """Each stage's device, numbered from 0."""
+        if self._device_count:
+            return [stage % self._device_count for stage in range(len(self.stages))]
         count = len(self.stages) // len(stage_devices(self.schedule, 1))
         return list(stage_devices(self.schedule, count))
 
     @property
-    def device_map(self) -> dict[str, int]:
+    def device_map(self) -> dict[str, int | str]:
         """Each module's device, for ``from_pretrained(..., device_map=...)``."""
+        if self.offload:
+            return {"": "cpu"}
         own = {name: index for index, stage in enumerate(self.stages) for name in stage.layers}
         devices = self.devices
         return {name: devices[stage] for name, stage in (self._module_stages or own).items()}
@@ -125,6 +139,8 @@ class Plan:
         options: dict[str, object] = {"balance": self.balance}
         if len(set(self.devices)) < len(self.stages):
             options["devices"] = self.devices
+        if self.offload:
+            options = {"devices": sorted(set(self.devices)), "offload": True}
         options |= {"chunks": self.chunks, "checkpoint": self.checkpoint}
         if not is_sequential and self.checkpoint in ([], [layer.name for layer in self.layers]):
             options["checkpoint"] = "always" if self.checkpoint else "never"
@@ -153,7 +169,8 @@ def device_rows(plan: Plan) -> list[DeviceRow]:
     rows = []
     for device in range(max(devices) + 1):
         own = [stage for stage, on in zip(plan.stages, devices, strict=True) if on == device]
-        layers = ", ".join(_layer_range(stage.layers) for stage in own)
+        ranges = [_layer_range(stage.layers) for stage in own]
+        layers = ", ".join(ranges) if len(own) < 3 else f"{ranges[0]} and {len(own) - 1} more"
         work = sum(stage.time for stage in own) / total
         rows.append(DeviceRow(layers, sum(len(stage.checkpoint) for stage in own), work, own[0]))
     return rows
@@ -202,7 +219,14 @@ def _device_table(plan: Plan) -> list[str]:
         "recomputed layers."
     )
     cublas = f"Each temp includes {format_size(plan.workspaces)} for cuBLAS's workspaces."
-    return [heading, "", *_aligned(rows, left=1), *[cublas] * bool(plan.workspaces), *overflows]
+    notes = [cublas] * bool(plan.workspaces) + [f"It takes {host_needs(plan)}."] * plan.offload
+    return [heading, "", *_aligned(rows, left=1), *notes, *overflows]
+
+
+def host_needs(plan: Plan) -> str:
+    rounded = f" (up to {format_size(plan.pinned_memory)} once pinned)"
+    is_rounded = plan.pinned_memory > plan.host_memory
+    return f"{format_size(plan.host_memory)} of host memory{rounded * is_rounded}"
 
 
 def _schedule_table(plan: Plan) -> list[str]:

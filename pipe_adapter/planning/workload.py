@@ -1,7 +1,7 @@
 """How the model will be run, and what its schedule makes each device hold."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pipe_adapter import schedules
@@ -117,11 +117,15 @@ def _actions(schedule: str, devices: int, chunks: int) -> Schedule:
 
 @functools.lru_cache(maxsize=1024)
 def _moments(schedule: str, devices: int, chunks: int) -> list[frozenset[Moment]]:
-    device_of = stage_devices(schedule, devices)
-    split = schedule in schedules.SPLIT_BACKWARD
+    return moments_of(_actions(schedule, devices, chunks), stage_devices(schedule, devices))
+
+
+def moments_of(actions: Schedule, device_of: Sequence[int]) -> list[frozenset[Moment]]:
+    """For each device, when it may be fullest. ``device_of`` deals the stages out in rounds."""
+    devices, split = len(set(device_of)), any(action.kind == "weights" for action in actions)
     loads = [[StageLoad(0, 0, False)] * device_of.count(device) for device in range(devices)]
     found: list[set[Moment]] = [set() for _ in range(devices)]
-    for kind, stage, _ in _actions(schedule, devices, chunks):
+    for kind, stage, _ in actions:
         own, working = loads[device_of[stage]], stage // devices
         held, postponed, has_gradients = own[working]
         held, postponed = held - (kind == "backward"), postponed - (kind == "weights")

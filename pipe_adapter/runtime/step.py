@@ -12,7 +12,9 @@ from pipe_adapter import schedules
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.checks import DeviceChecks
 from pipe_adapter._utils.errors import add_note
+from pipe_adapter._utils.graph import nodes_behind
 from pipe_adapter._utils.undo import Lock, Undo, undoing
+from pipe_adapter.batch import tree
 from pipe_adapter.batch.microbatch import Split
 from pipe_adapter.batch.weighing import BatchLoss
 from pipe_adapter.runtime.data_parallel import refuse_ddp
@@ -40,6 +42,10 @@ class Executor(Protocol):
 
     @property
     def parameters(self) -> Sequence[Tensor]: ...
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        """Each micro-batch's, once a call has run."""
 
     def rounds(self, undo: Undo, schedule: Schedule) -> Iterator[Schedule]:
         """Hand out the inputs, and yield actions to dispatch until every micro-batch is done."""
@@ -104,6 +110,8 @@ class Step:
         """Run every micro-batch through every stage; with a loss, also back."""
         if self.loss is None:
             undoing(self._run, executor)
+            if torch_compat.compiled_backwards_collide():
+                self._keep_compiled_nodes_apart(executor.outputs)
         else:
             refuse_ddp(executor.parameters)
             with GradientGuard(executor.parameters) as self.gradient_guard:
@@ -122,10 +130,17 @@ class Step:
         self.random.end(self.single_threaded)
         self.shared.reduce_gradients()
 
+    def _keep_compiled_nodes_apart(self, outputs: Sequence[Any]) -> None:
+        if len(set(self.engine.physical_devices)) > 1 and not self.is_serial:
+            inputs = (tensor.grad_fn for tensor in tree.tensors(self.batch.pieces, objects=False))
+            for node in nodes_behind(tree.tensors(outputs, objects=False), stop=inputs):
+                if type(node).__name__ == "CompiledFunctionBackward":
+                    node.register_prehook(torch_compat.copy_backward_context)
+
     def _actions(self) -> Schedule:
         devices, count = tuple(self.engine.devices), len(self.batch.pieces)
         if self.loss is None:
-            actions = schedules.forward_only(len(devices), count)
+            actions = schedules.forward(self.schedule, len(devices), count)
         else:
             actions = schedules.training(self.schedule, devices, count)
         return tuple(sorted(actions, key=lambda a: a.microbatch)) if self.in_turn else actions

@@ -6,10 +6,19 @@ whole list is a valid order, workers cannot deadlock, however the stages share t
 
 from pipe_adapter.schedules.actions import Action, Kind, Schedule
 from pipe_adapter.schedules.orders import forward_only
-from pipe_adapter.schedules.registry import SCHEDULES, SPLIT_BACKWARD, check, layout, training
+from pipe_adapter.schedules.registry import (
+    BREADTH_FIRST,
+    SCHEDULES,
+    SPLIT_BACKWARD,
+    check,
+    forward,
+    layout,
+    training,
+)
 from pipe_adapter.schedules.simulation import Simulation, StageTimes, simulate
 
 __all__ = [
+    "BREADTH_FIRST",
     "SCHEDULES",
     "SPLIT_BACKWARD",
     "Action",
@@ -18,6 +27,7 @@ __all__ = [
     "Simulation",
     "StageTimes",
     "check",
+    "forward",
     "forward_only",
     "layout",
     "simulate",

@@ -53,6 +53,26 @@ def gpipe(stages: int, microbatches: int) -> Schedule:
     return forwards + tuple(Action("backward", stages - 1 - s, i) for _, s, i in forwards)
 
 
+@functools.lru_cache(maxsize=64)
+def breadth_first(stages: int, microbatches: int, *, backward: bool) -> Schedule:
+    """A stage takes all micro-batches before its device turns to another (Lamy-Poirier, 2023).
+
+    So a stage's weights are needed once in each direction. The last stage starts each backward at
+    once, and so never holds several micro-batches' logits::
+
+        stage 0  F0 F1 F2       B0    B1    B2
+        stage 1     F0 B0 F1 B1 F2 B2
+    """
+    indices, last = range(microbatches), stages - 1
+    forwards = [Action("forward", stage, i) for stage in range(stages) for i in indices]
+    if not backward:
+        return tuple(forwards)
+    kinds: tuple[Kind, ...] = ("forward", "backward")
+    turn = [Action(kind, last, i) for i in indices for kind in kinds]
+    backwards = [Action("backward", stage, i) for stage in reversed(range(last)) for i in indices]
+    return (*forwards[:-microbatches], *turn, *backwards)
+
+
 def looped(stages: int, devices: int, microbatches: int, *, split: bool) -> Schedule:
     """1F1B where stage ``s`` is on device ``s % devices`` (Narayanan et al., 2021).
 

@@ -10,13 +10,24 @@ from pipe_adapter.schedules.actions import Schedule
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v")
 SPLIT_BACKWARD = ("zero_bubble", "zero_bubble_v")
 """The schedules that have ``"weights"`` actions."""
+BREADTH_FIRST = "breadth_first"
+"""The schedule of ``offload=True``, which is no choice of the user's. It suits any devices."""
 
 _Device = TypeVar("_Device", bound=Hashable)
+
+
+def forward(name: str, stages: int, microbatches: int) -> Schedule:
+    """The actions of a call."""
+    if name == BREADTH_FIRST:
+        return orders.breadth_first(stages, microbatches, backward=False)
+    return orders.forward_only(stages, microbatches)
 
 
 @functools.lru_cache(maxsize=64)
 def training(name: str, devices: tuple[Hashable, ...], microbatches: int) -> Schedule:
     """The actions of a training step. ``devices`` has each stage's device."""
+    if name == BREADTH_FIRST:
+        return orders.breadth_first(len(devices), microbatches, backward=True)
     check(name, devices)
     stages, width = len(devices), len(set(devices))
     if name == "gpipe":

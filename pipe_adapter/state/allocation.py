@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pipe_adapter._utils.torch_compat import buffer_slots, is_persistent, parameter_slots
 from pipe_adapter._utils.undo import Undo
 from pipe_adapter.blocks.layout import with_descendants
+from pipe_adapter.blocks.offload.weights import offloadable, pinned_like
 from pipe_adapter.blocks.pipeline import pipeline_of
 from pipe_adapter.huggingface.empty import complete_empty_model
 from pipe_adapter.keys.renaming import join, some
@@ -48,11 +49,24 @@ def complete(model: nn.Module, undo: Undo) -> None:
 
 def allocate(model: nn.Module, tensors: Collection[Tensor], undo: Undo) -> None:
     """Put these meta tensors on the device of the first stage that holds each, or on the CPU."""
-    wanted, devices = set(tensors), _devices(model)
+    wanted, devices, offloaded = set(tensors), _devices(model), _offloaded(model)
     for module in model.modules():
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if tensor in wanted and tensor.is_meta:
-                _become(tensor, torch.empty_like(tensor, device=devices.get(module, CPU)), undo)
+                if tensor in offloaded:
+                    _become(tensor, pinned_like(tensor), undo)
+                else:
+                    _become(tensor, torch.empty_like(tensor, device=devices.get(module, CPU)), undo)
+
+
+def _offloaded(model: nn.Module) -> set[Tensor]:
+    return {
+        weight
+        for pipeline in set(filter(None, map(pipeline_of, model.modules())))
+        if pipeline.streamer is not None
+        for weights in offloadable(pipeline.model, list(pipeline.streamer.blocks)).values()
+        for weight in weights
+    }
 
 
 def _devices(model: nn.Module) -> dict[nn.Module, torch.device]:

@@ -109,6 +109,7 @@ def _describe(model: Any) -> _Pipe:
             subject.prepare = lambda undo: None  # Deferred batch norm differs as any other does.
             return _Pipe(model, subject, model._forward, model.chunks, model.batch_dim, model.exact)
         if (pipeline := pipeline_of(model)) is not None:
+            undoing(pipeline.begin)
             deciders = pipeline.checker, pipeline.chooser
             subject = ModelCall(pipeline, *deciders, pipeline.model, Explanation()).subject(model)
 

@@ -198,7 +198,7 @@ def test_lightning():
     assert_near(*(model.state_dict() for model in pair))
 
 
-def test_offloading_is_refused(tmp_path):
+def test_offloading_to_the_disk_is_refused(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     device_map = {"model": "cpu", "lm_head": "disk"}
     model = accelerate.dispatch_model(models.llama(), device_map, offload_dir=tmp_path)

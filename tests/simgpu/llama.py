@@ -28,6 +28,7 @@ MODELS = {
     | {"tie_word_embeddings": True},
     "8B": _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
 }
+MODELS["1B-deep"] = MODELS["1B"] | {"num_hidden_layers": 32}
 WORKS = {
     "forward": "a call without gradients",
     "call": "a call and backward",
@@ -121,6 +122,7 @@ def build(case):
     config = LlamaConfig(**sizes | shrunk, max_position_embeddings=1 << 17)
     with torch.device("meta"):
         model = LlamaForCausalLM(config).bfloat16()
+    model.requires_grad_(case.tune == "full")
     if case.tune == "lora":
         from peft import LoraConfig, inject_adapter_in_model
 

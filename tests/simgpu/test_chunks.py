@@ -12,7 +12,7 @@ from pipe_adapter import apply_pipeline, explain, train_step
 from pipe_adapter.blocks.speeds import look_up, speeds_of
 from tests import simgpu
 from tests.blocks import models
-from tests.simgpu import llama
+from tests.simgpu import llama, offload
 
 DEVICES = list(map(torch.device, simgpu.DEVICES))
 A100 = simgpu.GPUS["A100"]
@@ -134,3 +134,13 @@ def test_against_device_map(row, shrink, least):
     """With fewer layers the stages are less even, so these are below the full models' figures."""
     pytest.importorskip("peft")
     assert llama.compare(replace(llama.ROWS[row], shrink=shrink)).speedup >= least
+
+
+@pytest.mark.parametrize(("gpus", "least"), [(1, 0.9), (4, 2.5)])
+def test_offloading_against_a_resident_model(gpus, least):
+    pytest.importorskip("transformers")
+    case = replace(offload.FORWARD, shrink=2)
+    with simgpu.use_hardware(simgpu.GPUS[case.gpu]):
+        baseline = offload.run_plain(offload.resident(case), case)
+        run, _ = offload.run_offloaded(case, gpus)
+    assert baseline.report.makespan / run.report.makespan >= least and not run.report.races

@@ -2,16 +2,21 @@
 
 import copy
 import importlib
+import time
 
 import pytest
 import torch
 from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.utils import rnn
 
 from pipe_adapter import Pipe, train_step
+from pipe_adapter._utils.graph import nodes_behind
+from pipe_adapter.batch import tree
 from tests import simgpu
-from tests.blocks import models
+from tests.blocks import models, offloading
 from tests.libraries import support, test_compile
+from tests.planning import quantized
 
 DEVICES = list(map(torch.device, simgpu.DEVICES))
 FIRST = DEVICES[0]
@@ -66,6 +71,21 @@ def test_compiled_blocks(how):
     test_compile.assert_every_call_is_compiled(models.Stack(), how, "after", DEVICES, FIRST)
 
 
+def test_compiled_backwards_overlap():
+    """Each GPU's thread is in its compiled node while the other enters its own."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    def slow(graph, _):
+        return make_boxed_func(lambda *args: time.sleep(0.02) or graph(*args))
+
+    model, plain = support.with_plain_copy(models.Stack(), DEVICES[:2])
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=slow)
+    for block in model.blocks:
+        block.compile(backend=backend)
+    models.assert_trains_alike(model, plain, models.text_batch(), FIRST)
+
+
 def test_the_models_own_checkpointing_with_dropout():
     model = support.pipelined(models.gpt2(dropout=0.1), DEVICES, rng="layer")
     batch, gradients = models.to(FIRST, models.text_batch()), []
@@ -75,6 +95,39 @@ def test_the_models_own_checkpointing_with_dropout():
         model(**batch).loss.backward()
         gradients.append(models.take_gradients(model))
     models.assert_near(*gradients)
+
+
+@pytest.mark.parametrize("name", ["4bit", "4bit-double"])
+def test_offloaded_4_bit_weights(name, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
+    quantized.save_model(tmp_path, **sizes)
+
+    def load():
+        model = quantized.load_quantized(tmp_path, name, bnb_4bit_compute_dtype=torch.float32)
+        return support.with_adapter(model, target_modules=["v_proj"]).float()
+
+    plain, model = load(), load()
+    support.pipelined(model, DEVICES[:2], offload=True)
+    batch = models.text_batch()
+    # On a device that it has no kernels for, bitsandbytes would compile some.
+    with simgpu.measure() as report, torch.compiler.set_stance("force_eager"):
+        models.assert_trains_alike(model, plain, batch, FIRST)
+        loss = model(**models.to(FIRST, batch)).loss
+    assert not report.races
+    support.assert_split(model)
+    offloading.assert_at_rest(model)
+    support.assert_same_weights(model, plain)
+    packed = [weight for weight in model.parameters() if hasattr(weight, "quant_state")]
+    assert packed and all(weight.quant_state.absmax.is_pinned() for weight in packed)
+    # bitsandbytes keeps each weight on its node, where no saved-tensor hook sees it.
+    nodes = [node for node in nodes_behind([loss]) if "MatMul4Bit" in node.name()]
+    assert nodes and not any(tree.tensors(node.tensors, objects=False) for node in nodes)
+
+
+def test_offloading_refuses_8_bit_weights(tmp_path):
+    model = quantized.load_quantized(quantized.save_model(tmp_path), "8bit")
+    with pytest.raises(ValueError, match=r"Int8Params.*\n.*in 4 bits"):
+        support.pipelined(model.requires_grad_(False), DEVICES, offload=True)
 
 
 class _Packing(models.Residual):

@@ -115,3 +115,37 @@ def test_peaks_with_lora(tmp_path):
         train_step(model, inputs, labels=inputs)
 
     assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "inference"])
+def test_peaks_with_offloading(schedule, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    save_model(tmp_path, hidden_size=128, intermediate_size=512, num_hidden_layers=12)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    model.set_attn_implementation("eager")
+    trains, tokens = schedule != "inference", torch.randint(128, (ROWS, 16))
+    model = with_lora(model.train(trains), targets=["v_proj"])
+    model = model if trains else model.requires_grad_(False)
+    inputs = {"labels": tokens} if trains else {"logits_to_keep": 1}
+    options = {"stages": 4, "chunks": 4, "schedule": schedule, "optimizer": "sgd"}
+    p = plan(model, tokens, offload=True, **options, **inputs)
+    if schedule == "1f1b":
+        p = plan(model, tokens, offload=True, memory_limit=0.8 * peaks(p)[0], **options, **inputs)
+        assert p.checkpoint
+
+    def build():
+        chosen = {"chunks": p.chunks, "checkpoint": p.checkpoint, "offload": p.offload}
+        devices = [simgpu.DEVICES[index] for index in p.devices]
+        return apply_pipeline(model, p.balance, devices=devices, **chosen)
+
+    def step(model):
+        inputs = tokens.to("sim:0")
+        if not trains:
+            model.generate(inputs[:, :-1], max_new_tokens=1, do_sample=False, pad_token_id=0)
+        elif schedule == "gpipe":
+            model(inputs, labels=inputs, use_cache=False).loss.backward()
+        else:
+            train_step(model, inputs, labels=inputs, use_cache=False)
+
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.15)
+    assert p.host_memory == sum(weight.nbytes for weight in model.parameters() if weight.is_cpu)

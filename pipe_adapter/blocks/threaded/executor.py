@@ -32,12 +32,16 @@ class ThreadExecutor:
         self._microbatches: list[Microbatch] = []
         devices = step.engine.devices
         by_device = {device: WorkerState() for device in devices}
-        # An order among a device's stages takes time to keep, and only serves other devices.
-        self._workers = [by_device[d] if len(by_device) > 1 else WorkerState() for d in devices]
+        # An order among a device's stages takes time to keep. It lets other devices go on, and
+        # backward finish an offloaded block before it needs the next.
+        keeps_order = len(by_device) > 1 or plan.streamer is not None
+        self._workers = [by_device[d] if keeps_order else WorkerState() for d in devices]
 
     def rounds(self, undo: Undo, schedule: Schedule) -> Iterator[Schedule]:
         step = self.step
         self._distribute()
+        if self._plan.streamer is not None:
+            undo.later(self._plan.streamer.release)
         undo.later(self._release)
         self._microbatches += map(self._make, range(len(step.batch.pieces)))
         if step.is_serial or torch_compat.observer():

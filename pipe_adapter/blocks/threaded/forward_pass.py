@@ -13,6 +13,7 @@ from pipe_adapter import huggingface
 from pipe_adapter._utils import accelerator, torch_compat
 from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
+from pipe_adapter.blocks.offload.saving import run_offloaded
 from pipe_adapter.blocks.plan import Block, BlockPlan
 from pipe_adapter.blocks.threaded.moving import Mover
 from pipe_adapter.runtime.shared import SharedTensors
@@ -51,8 +52,9 @@ class ForwardPass:
         self.modes: list[TorchFunctionMode] = []
         """On between blocks. Inside them each operator would pay for a call into Python."""
         self._is_between_blocks = False
-        if len(plan.physical_devices) > 1:
-            self.mover = Mover(shared, plan.physical_devices, self.device, self.visit)
+        if plan.moves_tensors:
+            devices = plan.physical_devices
+            self.mover = Mover(shared, devices, self.device, self.visit, plan.streamer)
             self.modes.append(self.mover)
 
     @property
@@ -158,6 +160,8 @@ class ForwardPass:
         if block.module in self.plan.info.borrowers:
             mover = partial(Mover, self.shared, self.plan.physical_devices, self.device)
             function = partial(_borrowing, mover, function)
+        if (streamer := self.plan.streamer) is not None and block.module in streamer.blocks:
+            function = partial(run_offloaded, streamer, block.module, function)
         output = self.compute(block, function, args, kwargs, is_handed_over)
         self.mover.after(output)
         return output

@@ -18,9 +18,9 @@ from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.torch_losses import restore_weight
 from pipe_adapter.blocks import internals
+from pipe_adapter.blocks.casting import Casts, ProductCasts, SharedCasts
 from pipe_adapter.blocks.coroutine import Coroutine
 from pipe_adapter.blocks.plan import Block, BlockPlan
-from pipe_adapter.blocks.threaded.casting import Casts, SharedCasts
 from pipe_adapter.blocks.threaded.forward_pass import ForwardPass, Function
 from pipe_adapter.blocks.threaded.gathering import Gathering
 from pipe_adapter.runtime import rng
@@ -142,7 +142,8 @@ class Microbatch(ForwardPass):
         step = self.step
         is_one_of_several = len(step.batch.pieces) > 1 or step.probe is not None
         if step.state.autocasting and step.state.grad and is_one_of_several:
-            torch_compat.push_function_modes(undo, [SharedCasts(self.shared, self.job.casts)])
+            casts = ProductCasts(SharedCasts(self.shared, self.job.casts))
+            torch_compat.push_function_modes(undo, [casts])
         return self.run_part(self.job.function, *inputs)
 
     def collect(self) -> Any:
@@ -244,6 +245,9 @@ class Microbatch(ForwardPass):
         """
         devices = self.step.engine.physical_devices
         if weight.device not in devices:
+            return True
+        if self._is_past_blocks and not self.plan.balance[-1] and weight.device == devices[-1]:
+            self.move_to(len(devices) - 1, operands)  # The head has a stage to itself.
             return True
         is_lent = any(weight is tensor for tensor, _ in self.plan.info.tied)
         if self.job.goes_back and self._is_past_blocks and not is_lent:

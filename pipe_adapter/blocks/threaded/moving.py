@@ -6,6 +6,7 @@ does the same for each of its operators. That covers labels, long skips and tied
 
 import functools
 import re
+import weakref
 from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, is_
@@ -21,6 +22,7 @@ from pipe_adapter._utils.torch_compat import version
 from pipe_adapter._utils.undo import Undo
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.torch_losses import restore_weight
+from pipe_adapter.blocks.offload.streamer import Streamer
 from pipe_adapter.runtime.shared import SharedTensors, countable
 from pipe_adapter.runtime.transport import Transfer, is_tracked
 
@@ -51,6 +53,15 @@ class _Copy:
     target: torch.device
     transfer: Transfer | None = None
 
+    def is_reachable(self) -> bool:
+        """Whether the model still has the original. If not, this must not be used again."""
+        if self.original._base is not None:  # A write to the copy would show in that.
+            return True
+        reference = weakref.ref(self.original)
+        del self.original
+        self.original = reference()  # type: ignore[assignment]
+        return self.original is not None
+
 
 class Mover(TorchFunctionMode):
     """Moves tensors among ``devices``, the model's devices. Any other device is the model's affair.
@@ -64,12 +75,14 @@ class Mover(TorchFunctionMode):
         devices: Collection[torch.device],
         device: torch.device,
         visit: Callable[[Tensor, Any], bool] = lambda weight, operands: False,
+        streamer: Streamer | None = None,
     ) -> None:
         super().__init__()
         self.device = device
         self._shared = shared
         self._devices = devices
         self._visit = visit
+        self._streamer = streamer
         self._copies: dict[tuple[int, bool], _Copy] = {}
         self._arrived: list[Tensor] = []
         """The copies that are in use, to which a block or an operator may write."""
@@ -101,7 +114,8 @@ class Mover(TorchFunctionMode):
         if accelerator.has_streams(self.device):
             self._ready[self.device] = accelerator.current_stream(self.device).record_event()
         self._ready.pop(device, None)
-        self._watch_copies()  # This lets go of those that newer ones have replaced.
+        self._copies = {key: copy for key, copy in self._copies.items() if copy.is_reachable()}
+        self._watch_copies()
         self.device, self._visited = device, None
 
     def bring(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
@@ -212,6 +226,10 @@ class Mover(TorchFunctionMode):
             kwargs = restore_weight(kwargs)
         operands = _tensors_in((*args, *kwargs.values()))
         written = _written(name, args, kwargs) if may_write or "out" in kwargs else None
+        offloaded = self._streamer.weights if self._streamer and written is None else None
+        if offloaded and not offloaded.keys().isdisjoint(map(id, operands)):
+            args, kwargs = tree.map_tensors(self._unless_offloaded, (args, kwargs), objects=False)
+            operands = _tensors_in((*args, *kwargs.values()))
         if written is not None:
             device = written.device if written.device in self._devices else None
         else:
@@ -235,6 +253,13 @@ class Mover(TorchFunctionMode):
             self._copies.pop((id(written), tracked), None)  # Inference tensors count no writes.
         self.after(result)
         return result
+
+    def _unless_offloaded(self, tensor: Tensor) -> Tensor:
+        """Outside its block, an offloaded weight is copied for each operator that uses it."""
+        assert self._streamer is not None
+        if id(tensor) not in self._streamer.weights:
+            return tensor
+        return self._shared.transport.send(self._streamer.on_host(tensor), self.device).receive()
 
     def _device_for(
         self, name: str, args: Any, kwargs: dict[str, Any], operands: list[Tensor]

@@ -58,7 +58,7 @@ def observe(run: LayerRun, origins: Sequence[Origin], inference: bool) -> tuple[
         saves_anything=bool(saved),
         writes_input=versions != list(map(version, inputs)),
         scripted=any(isinstance(module, torch.jit.ScriptModule) for module in run.modules),
-        recomputable=not inference,
+        recomputable=True,
     )
     return cost, results
 

@@ -43,7 +43,8 @@ def _needs(use: TensorUse) -> Iterator[tuple[Hashable, PersistentTensor]]:
     if use.is_keyword or not isinstance(tensor, nn.Parameter):
         yield _extent(tensor), PersistentTensor("keyword" if use.is_keyword else "buffer", size)
         return
-    yield _extent(tensor), PersistentTensor("parameter", size, element_count(tensor))
+    elements, frozen = element_count(tensor), not tensor.requires_grad
+    yield _extent(tensor), PersistentTensor("parameter", size, elements, frozen=frozen)
     if tensor.requires_grad:
         yield id(tensor), PersistentTensor("gradient", size)
 

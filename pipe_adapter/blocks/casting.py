@@ -4,7 +4,7 @@ Autocast itself casts a frozen weight at every use, and each micro-batch's graph
 Its cache of trained weights would join the graphs, and add up their gradients in half precision.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -28,32 +28,43 @@ _PRODUCTS = frozenset(
 )
 
 
-class SharedCasts(TorchFunctionMode):
-    """Hands each matrix product the step's cast of its weight, which autocast then leaves alone."""
+class ProductCasts(TorchFunctionMode):
+    """Hands matrix products ``cast(x)`` for each float32 operand. Autocast leaves a cast alone."""
 
-    def __init__(self, shared: SharedTensors, casts: Casts) -> None:
+    def __init__(self, cast: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._shared, self._casts = shared, casts
+        self._cast = cast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch_compat.is_compiling():
             return func(*args, **kwargs)
-        # A checkpoint's hooks keep no cast at all, which takes less memory still.
         if func in _PRODUCTS and torch.is_grad_enabled():
-            args = args if torch_compat.has_saved_tensors_hooks() else map(self._cast, args)
+            args = [self._cast(value) if _is_autocast(value) else value for value in args]
         return func(*args, **restore_weight(kwargs) if func is functional.l1_loss else kwargs)
 
-    def _cast(self, value: Any) -> Any:
-        is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-        if not is_plain or value.dtype != torch.float32:
-            return value
-        dtype = torch_compat.autocast_dtype(value.device.type)
-        # Attention's `bias_k` has this shape, and goes into no product.
-        if dtype is None or value.shape[:2] == (1, 1):
+
+def _is_autocast(value: Any) -> bool:
+    is_plain = isinstance(value, nn.Parameter) or type(value) is Tensor
+    if not is_plain or value.layout != torch.strided or value.dtype != torch.float32:
+        return False
+    # Attention's `bias_k` has this shape, and goes into no product.
+    return torch_compat.autocast_dtype(value.device.type) is not None and value.shape[:2] != (1, 1)
+
+
+class SharedCasts:
+    """For :class:`ProductCasts`: gives a weight the step's cast, and leaves other tensors."""
+
+    def __init__(self, shared: SharedTensors, casts: Casts) -> None:
+        self._shared, self._casts = shared, casts
+
+    def __call__(self, value: Tensor) -> Tensor:
+        # A checkpoint's hooks keep no cast at all, which takes less memory still.
+        if type(value) not in (Tensor, nn.Parameter) or torch_compat.has_saved_tensors_hooks():
             return value
         if not (self._is_weight(value) or self._is_weight(value._base)):
             return value
+        dtype: Any = torch_compat.autocast_dtype(value.device.type)
         view = value.storage_offset(), value.shape, value.stride()
         key = storage_id(value), view, version(value), dtype
         if key not in self._casts:
