@@ -76,7 +76,9 @@ class ModelCall:
         part = Part((name,), function, last_stage, plan.chunks)
         batch = read_call(args, kwargs, is_checked=plan.exact)
         # A step of decoding is too small to gain from a split, which would copy the whole cache.
-        if any(map(huggingface.is_cache, (*args, *kwargs.values()))):
+        # In training, a cache holds a learned prefix.
+        is_training = self._model.training and torch.is_grad_enabled()
+        if not is_training and any(map(huggingface.is_cache, (*args, *kwargs.values()))):
             return self._run(part, batch, Verdict())
         if not (plan.exact or is_model):
             return self._run(part, batch, Verdict())

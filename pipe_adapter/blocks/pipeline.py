@@ -24,8 +24,8 @@ from pipe_adapter.blocks.patches import Patch, shallow_copy
 from pipe_adapter.blocks.plan import Block, BlockPlan
 from pipe_adapter.blocks.threaded.forward_pass import ForwardPass, Function, active, running_in
 from pipe_adapter.exact.checker import Checker
-from pipe_adapter.huggingface import adapters, caches
-from pipe_adapter.huggingface.settings import shared_media, without_needless_cache
+from pipe_adapter.huggingface import adapters, caches, media
+from pipe_adapter.huggingface.settings import without_needless_cache
 from pipe_adapter.model.placement import without_moves
 from pipe_adapter.runtime.shared import SharedTensors
 
@@ -127,6 +127,9 @@ class BlockPipeline(BlockPlan):
         self, model: nn.Module, module: nn.Module, function: Function, args: Any, kwargs: Any
     ) -> Any:
         kwargs = self._with_media_whole(module, args, kwargs)
+        if rows := media.features_by_row(module, kwargs):
+            function = partial(media.with_joined_features, function)
+            kwargs[media.FEATURES] = Chunk(rows)
 
         def use(undo: Undo, call: ModelCall) -> Any:
             return call.forward(module, *_with_row_numbers(undo, model, function, args, kwargs))
@@ -203,7 +206,7 @@ class BlockPipeline(BlockPlan):
 
     def _with_media_whole(self, module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
         """A verdict on a batch with an image in each row must not serve one that only looks so."""
-        names = shared_media(module, args, kwargs) if self.exact else ()
+        names = media.shared_media(module, args, kwargs) if self.exact else ()
         return kwargs | {name: NoChunk(kwargs[name]) for name in names}
 
     def _for_recomputation(self, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -4,12 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from pipe_adapter.huggingface import base_model, is_cache, is_pretrained
-
-_PLACEHOLDERS = {"pixel_values": "image_token_id", "pixel_values_videos": "video_token_id"}
-"""For each keyword, the setting that names the token which stands for it in the text."""
 
 
 def without_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -29,21 +26,6 @@ def without_needless_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str
     # Without a cache, transformers reads `position_ids` as marking packed sequences too.
     matters = kwargs.get("position_ids") is not None or any(map(is_cache, kwargs.values()))
     return kwargs if matters else without_cache(model, kwargs)
-
-
-def shared_media(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
-    """The keywords with as many images or videos as there are rows, but not one for each row."""
-    base: Any = base_model(model)
-    ids = kwargs.get("input_ids", args[0] if args else None)
-    if not is_pretrained(base) or not isinstance(ids, Tensor) or ids.dim() != 2:
-        return []
-    return [
-        name
-        for name, setting in _PLACEHOLDERS.items()
-        if isinstance(kwargs.get(name), Tensor) and kwargs[name].shape[:1] == ids.shape[:1]
-        if (token := getattr(base.config, setting, None)) is not None
-        if not (ids == token).any(1).all()
-    ]
 
 
 def output_settings(model: nn.Module) -> dict[str, Any]:

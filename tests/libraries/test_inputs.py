@@ -26,10 +26,29 @@ def qwen_vl():
     return shrunken.build("image_text", "qwen2_5_vl")
 
 
+def qwen3_vl(images=(1, 1, 1, 1, 1)):
+    """Its decoder gets the features of all rows' images in one tensor."""
+    model = shrunken.build("image_text", "qwen3_vl")[0]
+    vision, ids = model.config.vision_config, torch.randint(4, 99, (len(images), 16))
+    for row, count in enumerate(images):
+        for start in range(1, 5 * count, 5):
+            ids[row, start : start + 4] = shrunken.IMAGE_TOKEN
+    size = 3 * vision.temporal_patch_size * vision.patch_size**2
+    return model, {
+        "input_ids": ids,
+        "labels": ids,
+        "mm_token_type_ids": (ids == shrunken.IMAGE_TOKEN).long(),
+        "pixel_values": torch.randn(16 * sum(images), size),
+        "image_grid_thw": torch.tensor([[1, 4, 4]] * sum(images)),
+    }
+
+
 VISION_LANGUAGE = {
     "two images a row": lambda: llava([2] * 6),
     "as many images as rows": lambda: llava([2, 0, 1, 3, 0, 0]),
     "flat patches": qwen_vl,
+    "flat features": qwen3_vl,
+    "flat features, some rows with none": lambda: qwen3_vl((2, 0, 0, 3, 1, 0)),
 }
 
 
@@ -67,28 +86,23 @@ def test_positions_with_the_batch_on_dimension_1(rows):
     assert explain(model).chunks == 2 or rows == 3  # Three rows look like the three planes.
 
 
-class Detector(models.Stack):
-    """As in DETR, each image has its own number of boxes, and the loss is a mean over all."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks = torch.nn.Sequential(*self.blocks)
-
-    def forward(self, pixel_values, labels):
-        logits = self.blocks(pixel_values)
-        errors = [row[:4] - label["boxes"] for row, label in zip(logits, labels, strict=True)]
-        count = sum(len(label["boxes"]) for label in labels)
-        return {"logits": logits, "loss": torch.cat(errors).abs().sum() / count}
-
-
 @pytest.mark.filterwarnings("ignore::pipe_adapter.NotSplitWarning")
 def test_a_detectors_list_of_labels():
-    model, plain = with_plain_copy(Detector())
+    """Each image has its own number of boxes, and the loss is a mean over all of them."""
+    pytest.importorskip("scipy")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.YolosConfig(
+        image_size=[16, 16], patch_size=8, num_hidden_layers=4, num_detection_tokens=5, **sizes
+    )
+    model, plain = with_plain_copy(transformers.YolosForObjectDetection(config))
     for counts in ([2] * 6, [1, 3, 2, 1, 4, 2]):
-        labels = [{"boxes": torch.rand(count, 4)} for count in counts]
-        batch = {"pixel_values": torch.randn(6, models.WIDTH), "labels": labels}
+        labels = [
+            {"class_labels": torch.randint(2, (count,)), "boxes": torch.rand(count, 4) / 2 + 0.1}
+            for count in counts
+        ]
+        batch = {"pixel_values": torch.randn(6, 3, 16, 16), "labels": labels}
         models.assert_trains_alike(model, plain, batch)
-        assert_split(model, "blocks")
+        assert_split(model, "vit")
 
 
 def flux_transformer():

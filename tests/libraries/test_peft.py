@@ -98,6 +98,8 @@ def assert_learns_prompts(kind, when, devices=WORKERS, device="cpu"):
     model, plain = adapted_pair(models.llama(), when, devices, kind=kind, num_virtual_tokens=3)
     models.assert_trains_alike(model, plain, models.text_batch(), device)
     assert_split(model)
+    model(**models.to(device, models.text_batch()))
+    assert_split(model)
     assert_generates_alike(model.eval(), plain.eval(), device)
 
 

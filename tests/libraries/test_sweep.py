@@ -61,7 +61,8 @@ def cached(model, batch):
 
 
 def generate(model, batch):
-    inputs = {name: value for name, value in batch.items() if name != "labels"}
+    # BLIP writes to its prompt.
+    inputs = {name: value.clone() for name, value in batch.items() if name != "labels"}
     if inputs.keys() == {"input_ids", "attention_mask"}:
         inputs = {name: value.flip(1) for name, value in inputs.items()}  # Padded on the left.
     return model.generate(**inputs, max_new_tokens=3, do_sample=False)

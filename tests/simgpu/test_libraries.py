@@ -57,7 +57,7 @@ def test_a_packed_row(device):
     assert not report.races
 
 
-@pytest.mark.parametrize("name", ["two images a row", "flat patches"])
+@pytest.mark.parametrize("name", ["two images a row", "flat patches", "flat features"])
 def test_vision_language_models(name):
     checks_for("inputs").assert_decoder_is_split(name, DEVICES, FIRST)
 
