@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.undo import Undo
-from pipe_adapter.batch import tree
-from pipe_adapter.batch.loss import LossOptions, LossRule, backward_whole, check_options
+from pipe_adapter.batch.loss import LossOptions, LossRule, check_options
 from pipe_adapter.batch.microbatch import Batch, Split, mean_by_rows
 from pipe_adapter.batch.weighing import BatchLoss, LossCheck
 from pipe_adapter.exact.checker import Checker
@@ -19,14 +18,14 @@ from pipe_adapter.exact.explanation import Explanation
 from pipe_adapter.exact.probe import Findings
 from pipe_adapter.exact.runs import Subject
 from pipe_adapter.exact.sequences import LayerSequence
+from pipe_adapter.exact.training import TrainingCall
 from pipe_adapter.exact.verdict import Verdict
 from pipe_adapter.keys.layouts import LayerKey
 from pipe_adapter.model import options
-from pipe_adapter.runtime.data_parallel import refuse_ddp
 from pipe_adapter.runtime.engine import Engine
 from pipe_adapter.runtime.executor import StageExecutor
 from pipe_adapter.runtime.runner import StageOptions
-from pipe_adapter.runtime.step import GradientGuard, ProbeHooks, Step
+from pipe_adapter.runtime.step import ProbeHooks, Step
 from pipe_adapter.runtime.training import TrainingExecutor
 
 
@@ -94,46 +93,29 @@ class PipeCall:
         return sequence(inputs, verdict)[0]
 
     def train_step(self, inputs: Any, kwargs: Any, target: Any, loss: LossOptions) -> Tensor:
-        pipe, subject = self._pipe, self.subject()
+        batch, subject = Batch((inputs, kwargs, target), self._pipe.batch_dim), self.subject()
         check_options(loss, has_target=target is not None)
-        batch, verdict = Batch((inputs, kwargs, target), pipe.batch_dim), Verdict()
-        if pipe.exact:
-            verdict = self._checker.verdict(subject, batch, self._chunks, loss)
-        whole = partial(self._step_whole, batch, loss)
-        if verdict.reason is not None and not batch.is_pre_chunked:
-            return whole(verdict.reason)
-        findings = None if batch.is_pre_chunked else verdict.findings
+        call = TrainingCall(subject, batch, self._chunks, loss, self._explanation)
+        return call.run(self, self._checker, is_checked=self._pipe.exact)
 
-        def split(rule: LossRule | LossCheck | None) -> Tensor:
-            cut = verdict.cut(batch, self._chunks) if pipe.exact else pipe._split(*batch.value)
-            is_strict = pipe._refuses_unknown_loss()
-            batch_loss = BatchLoss(cut, self._engine.checks, loss, rule, is_strict=is_strict)
-            executor = self._executor(cut, verdict, loss=batch_loss)
-            with batch_loss.fetching(executor.fetch):
-                executor.step.run(executor)
-            self._explanation.add_run([""], len(cut.pieces), verdict.reason)
-            return batch_loss.total(self._engine.physical_devices[-1])
+    def split_step(self, call: TrainingCall, rule: LossRule | LossCheck | None) -> Tensor:
+        pipe, batch, verdict = self._pipe, call.batch, call.verdict
+        cut = pipe._split(*batch.value) if verdict is None else verdict.cut(batch, call.chunks)
+        is_strict = pipe._refuses_unknown_loss()
+        loss = BatchLoss(cut, self._engine.checks, call.loss, rule, is_strict=is_strict)
+        executor = self._executor(cut, verdict, loss=loss)
+        with loss.fetching(executor.fetch):
+            executor.step.run(executor)
+        self._explanation.add_run([""], len(cut.pieces), verdict.reason if verdict else None)
+        return loss.total(self._engine.physical_devices[-1])
 
-        rule = findings.loss if findings else None
-        return self._checker.step(subject, batch, self._chunks, loss, rule, split, whole)
-
-    def _step_whole(self, batch: Batch, loss: LossOptions, reason: str) -> Tensor:
-        """``loss_fn(pipe(x), target).backward()``."""
-        parameters = [parameter for stage in self._stages for parameter in stage.parameters()]
-        refuse_ddp(parameters)
-        self._explanation.hold_all(reason)
-        inputs, kwargs, _ = batch.value
-        with GradientGuard(parameters, backward_began=True):
-            if self._pipe.exact:
-                output = self.forward(inputs, kwargs)
-            else:
-                cut = self._pipe._split(inputs, kwargs, None)
-                self._explanation.add_split([""], len(cut.pieces))
-                output = cut.join(self._outputs(cut), partial(mean_by_rows, cut.rows))
-            output, target = batch.for_whole_loss(output, reason)
-            send = partial(self._engine.transport.send, target=self._engine.physical_devices[-1])
-            target = tree.map_tensors(lambda tensor: send(tensor).receive(), target, objects=False)
-            return backward_whole(loss, output, target)
+    def whole_output(self, call: TrainingCall, reason: str) -> Any:
+        inputs, kwargs, _ = call.batch.value
+        if self._pipe.exact:
+            return self.forward(inputs, kwargs)
+        cut = self._pipe._split(inputs, kwargs, None)
+        self._explanation.add_split([""], len(cut.pieces))
+        return cut.join(self._outputs(cut), partial(mean_by_rows, cut.rows))
 
     # Some layers, or all.
 

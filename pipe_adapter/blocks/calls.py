@@ -20,7 +20,6 @@ from pipe_adapter.batch.loss import (
     LossOptions,
     LossRule,
     NeedsWholeBatch,
-    backward_whole,
     check_options,
 )
 from pipe_adapter.batch.microbatch import Batch, Split
@@ -39,10 +38,10 @@ from pipe_adapter.exact.explanation import Explanation
 from pipe_adapter.exact.probe import Findings
 from pipe_adapter.exact.runs import Subject
 from pipe_adapter.exact.sequences import LayerSequence
+from pipe_adapter.exact.training import TrainingCall
 from pipe_adapter.exact.verdict import Verdict
 from pipe_adapter.huggingface.generation import GenerateCall
-from pipe_adapter.runtime.data_parallel import refuse_ddp
-from pipe_adapter.runtime.step import GradientGuard, ProbeHooks, Step
+from pipe_adapter.runtime.step import ProbeHooks, Step
 
 
 class Part(NamedTuple):
@@ -67,6 +66,8 @@ class ModelCall:
     ) -> None:
         self._plan, self._checker, self._chooser = plan, checker, chooser
         self._model, self._explanation = model, explanation
+        self._outer = model
+        """What a step calls: the model, or peft's around it."""
         explanation.offloaded = len(plan.layout.offloaded)
 
     def forward(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
@@ -230,61 +231,45 @@ class ModelCall:
     # train_step.
 
     def train_step(self, outer: nn.Module, batch: Batch, loss: LossOptions) -> Tensor:
-        """``outer`` is the model, or peft's around it."""
         plan = self._plan
         check_options(loss, has_target=batch.value[2] is not None)
-        subject, verdict = self.subject(outer), None
+        self._outer, subject = outer, self.subject(outer)
         chunks = self._choose(Work("train_step"), batch, lambda _: subject)
-        if plan.exact:
-            verdict = self._checker.verdict(subject, batch, chunks, loss)
-        whole = partial(self._step_whole, outer, batch, loss)
-        reason = _needs_one_backward(outer, plan.engine.physical_devices)
-        reason = reason or (verdict.reason if verdict and not batch.is_pre_chunked else None)
-        if reason is not None:
-            return whole(reason)
-        findings = verdict.findings if verdict and not batch.is_pre_chunked else None
+        call = TrainingCall(subject, batch, chunks, loss, self._explanation)
+        obstacle = _needs_one_backward(outer, plan.engine.physical_devices)
+        total = call.run(self, self._checker, is_checked=plan.exact, obstacle=obstacle)
+        return plan.deliver(total, plan.loss_device(batch.value[:2]))
 
-        def split(rule: LossRule | LossCheck | None) -> Tensor:
-            cut, device = _cut(batch, verdict, chunks), plan.loss_device(batch.value[:2])
-            batch_loss = BatchLoss(cut, plan.engine.checks, loss, rule, is_strict=plan.exact)
-            step = self._step(cut, verdict, loss=batch_loss)
-            with batch_loss.fetching(step.shared.get):
-                self._execute(
-                    step, Job(outer, device, goes_back=False), findings, TrainingMicrobatch
-                )
-            self._explanation.add_run([""], len(cut.pieces), verdict.reason if verdict else None)
-            return plan.deliver(batch_loss.total(plan.engine.physical_devices[-1]), device)
+    def split_step(self, call: TrainingCall, rule: LossRule | LossCheck | None) -> Tensor:
+        plan, verdict = self._plan, call.verdict
+        cut = _cut(call.batch, verdict, call.chunks)
+        loss = BatchLoss(cut, plan.engine.checks, call.loss, rule, is_strict=plan.exact)
+        step = self._step(cut, verdict, loss=loss)
+        job = Job(self._outer, plan.loss_device(call.batch.value[:2]), goes_back=False)
+        with loss.fetching(step.shared.get):
+            self._execute(step, job, _findings(cut, verdict), TrainingMicrobatch)
+        self._explanation.add_run([""], len(cut.pieces), verdict.reason if verdict else None)
+        return loss.total(plan.engine.physical_devices[-1])
 
-        rule = findings.loss if findings else None
-        return self._checker.step(subject, batch, chunks, loss, rule, split, whole)
+    def whole_output(self, call: TrainingCall, reason: str) -> Any:
+        if call.batch.is_pre_chunked and call.loss.loss_fn is None:
+            raise NeedsWholeBatch(
+                f"train_step needs one loss for the whole batch, because {reason}. But the model "
+                "makes one for each PreChunked part.\nCall the model, and add up its losses."
+            )
+
+        def forward(undo: Undo) -> Any:
+            undo.set(active, "output_device", self._plan.engine.physical_devices[-1])
+            args, kwargs, _ = call.batch.value
+            return self._outer(*args, **kwargs)
+
+        return undoing(forward)
 
     def subject(self, outer: nn.Module) -> Subject:
         subject = self._subject(None, outer.forward, goes_back=False)
         if outer is not self._model:
             subject.roots = {**subject.roots, type(outer).__name__: outer}
         return subject
-
-    def _step_whole(self, outer: nn.Module, batch: Batch, loss: LossOptions, reason: str) -> Tensor:
-        """``loss_fn(model(x), target).backward()``, with the loss on the last stage's device."""
-        plan = self._plan
-        args, kwargs, _ = batch.value
-        if batch.is_pre_chunked and loss.loss_fn is None:
-            raise NeedsWholeBatch(
-                f"train_step needs one loss for the whole batch, because {reason}. But the model "
-                "makes one for each PreChunked part.\nCall the model, and add up its losses."
-            )
-        self._explanation.hold_all(reason)
-        refuse_ddp(outer.parameters())
-        device = plan.engine.physical_devices[-1]
-
-        def forward(undo: Undo) -> Any:
-            undo.set(active, "output_device", device)
-            return outer(*args, **kwargs)
-
-        with GradientGuard(outer.parameters(), backward_began=True):
-            output, target = batch.for_whole_loss(undoing(forward), reason)
-            total = backward_whole(loss, output, plan.deliver(target, device, from_anywhere=True))
-        return plan.deliver(total, plan.loss_device((args, kwargs)))
 
     # generate.
 

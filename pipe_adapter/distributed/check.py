@@ -22,10 +22,8 @@ from pipe_adapter.distributed.frames import Received
 from pipe_adapter.distributed.loss import RankVerdict
 from pipe_adapter.distributed.message import Message, TensorSpec, unpack
 from pipe_adapter.distributed.part import ModelPart
-from pipe_adapter.exact import sites
-from pipe_adapter.exact.probe import Findings, Leaked, Probe
-from pipe_adapter.exact.sites import Coupled
-from pipe_adapter.exact.verdict import ON_A_FEW_ROWS, as_leaves, describe_error
+from pipe_adapter.exact.probe import Findings, Probe
+from pipe_adapter.exact.verdict import as_leaves, best_guess, describe_error, verdict_of
 
 _Rows = tuple[int, ...]
 _Handed = dict[_Rows, tuple[Received, list[int]]]
@@ -42,26 +40,21 @@ def judge_stages(
         options: Those of ``train_step``, or None for an evaluation.
     """
     inputs = as_leaves(microbatch.map_inputs(lambda t: t.to(part.comm.device), batch.value))
-    cuts = [Batch(inputs, batch.batch_dim, guess, batch.rows) for guess in Guess]
-    failures = []
-    for index, (guess, cut) in enumerate(zip(Guess, cuts, strict=True)):
-        if index and cut.cuts_like(cuts[index - 1]):
-            continue
+
+    def judge_cut(cut: Batch) -> RankVerdict:
         try:
             part.rehearse(*cut.take([groups[0] + groups[1]]).pieces[0][:2])
         except Exception as error:  # If the model itself is at fault, the whole run raises it too.
-            failures.append(RankVerdict(reason=f"the model {describe_error(error)}"))
-            continue
+            return RankVerdict(reason=f"the model {describe_error(error)}", has_raised=True)
         verdicts = through_stages(part, judge := partial(_judge_stage, part, cut, groups, options))
         if part.replayed and verdicts[-1].findings is None:
             # A loop over the rows takes another route in each part, which sends needless tensors.
             parts = [piece[:2] for piece in cut.take(groups).pieces]
             if part.replayed.rehearse_new_routes(parts, part.exchange):
                 verdicts = through_stages(part, judge)
-        if verdicts[-1].findings is not None:
-            return replace(combine(verdicts[-1:], verdicts), guess=guess)
-        failures.append(verdicts[-1])
-    return next((each for each in failures if ON_A_FEW_ROWS not in str(each.reason)), failures[0])
+        return combine(verdicts[-1:], verdicts)
+
+    return best_guess(batch, inputs, Guess.FLATTENED, judge_cut)
 
 
 def combine(verdicts: Sequence[RankVerdict], stages: Iterable[RankVerdict] = ()) -> RankVerdict:
@@ -108,16 +101,11 @@ def _judge_stage(
 
     def attempt(options: LossOptions | None) -> RankVerdict:
         probe = _StageProbe(subject, (cut.value, received.leaves), options)
-        try:
-            return RankVerdict(replace(probe.check_rows(take, groups), dependencies={}))
-        except Leaked:
-            raise
-        except Coupled as coupled:
-            site, what, is_certain = coupled.site, coupled.what, coupled.is_certain
-        except Exception as error:
-            site, what, is_certain = sites.site_of_error(error), describe_error(error), True
-        culprit = site.describe(probe.names, f"stage {stage}")
-        return RankVerdict(reason=f"{culprit} {what}", is_certain=is_certain)
+
+        def check() -> Findings:
+            return replace(probe.check_rows(take, groups), dependencies={})
+
+        return RankVerdict(**vars(verdict_of(check, probe, f"stage {stage}")))
 
     if stage + 1 < part.comm.layout.stages:
         verdict = attempt(None)

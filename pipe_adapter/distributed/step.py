@@ -1,7 +1,7 @@
 """A step on one rank: torch's schedule dispatches its tasks, and all ranks share its seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -87,10 +87,10 @@ class RankStep(Step):
 
     engine: RankEngine
     seed: int = 0
+    random: "RankRandomness" = field(init=False)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.random: RankRandomness = RankRandomness(self)
+    def _randomness(self, overlaps: bool) -> StepRandomness:
+        return RankRandomness(self)
 
     def _actions(self) -> Schedule:
         return ()  # torch's schedule has its own list.

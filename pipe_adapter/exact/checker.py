@@ -30,7 +30,7 @@ _MOST_VERDICTS = 1024
 class Checker:
     def __init__(self, engine: Engine) -> None:
         self.latest: Explanation | None = None
-        self._engine = engine
+        self.engine = engine
         self._verdicts: dict[Hashable, Verdict] = {}
         self._steps: dict[Hashable, LossRule | str | None] = {}
         """For each kind of step that has run: the rule of its loss, or why it has none."""
@@ -39,14 +39,14 @@ class Checker:
         self._call = _Call()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checker, (self._engine,)  # A copy or an unpickled pipe checks for itself.
+        return Checker, (self.engine,)  # A copy or an unpickled pipe checks for itself.
 
     def explaining(self, balance: Sequence[int], run: Callable[[Explanation], T]) -> T:
         """Call ``run`` with the explanation to fill in. The call may be part of another."""
         call = self._call
         if current.draws_nothing or call.explanation is not None:
             return run(Explanation() if current.draws_nothing else call.explanation)  # type: ignore[arg-type]
-        explanation, call.tentative = Explanation(balance=balance, devices=self._engine.devices), []
+        explanation, call.tentative = Explanation(balance=balance, devices=self.engine.devices), []
         try:
             call.explanation = explanation
             result = run(explanation)
@@ -87,7 +87,7 @@ class Checker:
         kind = subject.name, _kind(batch, options, subject.devices), len(groups[1]) if groups else 0
         key = self._read_switches(subject.roots), kind
         if (verdict := self._verdicts.get(key)) is None:
-            verdict = self._engine.paused(
+            verdict = self.engine.paused(
                 partial(self._check, subject, batch, groups, options, kind)
             )
         return verdict
@@ -154,13 +154,13 @@ class Checker:
             return whole(known) if isinstance(known, str) else split(known or given)
         roots = {**subject.roots, "loss_fn": options.loss_fn}
         capture = partial(ModuleState, roots, subject.devices, copies_buffers=rule is None)
-        state = self._engine.paused(capture)
+        state = self.engine.paused(capture)
         if len(self._steps) >= _MOST_VERDICTS:
             self._steps.clear()
         try:
             result = split(given)
         except NeedsWholeBatch as refusal:
-            self._engine.paused(state.restore)
+            self.engine.paused(state.restore)
             reason = refusal.reason
             if refusal.is_certain:
                 self._steps[key] = reason

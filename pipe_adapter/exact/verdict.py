@@ -1,8 +1,9 @@
 """Reach a verdict on one call: try each way to cut its inputs, until one passes the check."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +16,8 @@ from pipe_adapter.exact.probe import Findings, Leaked, Probe
 from pipe_adapter.exact.runs import Subject
 from pipe_adapter.exact.sites import Coupled
 
-ON_A_FEW_ROWS = " on a few rows ("
+V = TypeVar("V", bound="Verdict")
+
 _OUT_OF_MEMORY = (
     "Raised in the first call's check, which runs up to three rows at once. Recompute more with "
     "checkpoint=; or verify the model on shorter rows, and then pass exact=False."
@@ -32,6 +34,8 @@ class Verdict:
     """The name of the module at fault, if that is known."""
     is_certain: bool = True
     """False if it holds for this batch alone."""
+    has_raised: bool = False
+    """Whether the reason is an error of the model's, which a wrong guess may have caused."""
 
     def cut(self, batch: Batch, chunks: int) -> Split:
         """The micro-batches that this allows: the checked cut, the caller's own, or just one."""
@@ -58,38 +62,55 @@ def judge(
         otherwise: What to call the culprit if it is no module.
     """
     inputs = as_leaves(batch.value)
-    tried: list[Batch] = []
-    failures = []
-    for guess in (guess for guess in Guess if guess <= most):
-        cut = batch.like(inputs, guess) if groups else None
-        if tried and (cut is None or cut.cuts_like(tried[-1])):
-            continue
-        tried.append(cut or batch)
+
+    def judge_cut(cut: Batch | None) -> Verdict:
         probe = Probe(subject, inputs, options if groups else None)
         probe.on_settled = on_settled
         probe.on_interrupt = lambda fault, names: on_interrupt(_against(fault, names, otherwise))
-        try:
-            if cut is None:
-                return Verdict(probe.check_state(microbatch.split(inputs, 1, batch.batch_dim)))
-            return Verdict(probe.check_rows(cut.take, groups), guess)
-        except Leaked:
-            raise
-        except torch.cuda.OutOfMemoryError as error:  # The whole batch would need still more.
-            add_note(error, _OUT_OF_MEMORY)
-            raise
-        except Coupled as fault:
-            failures.append((True, _against(fault, probe.names, otherwise)))
-        except Exception as error:  # If the model itself is at fault, the whole run raises it too.
-            raised = Coupled(sites.site_of_error(error), describe_error(error))
-            failures.append((False, _against(raised, probe.names, otherwise)))
+        if cut is None:
+            check = partial(probe.check_state, microbatch.split(inputs, 1, batch.batch_dim))
+        else:
+            check = partial(probe.check_rows, cut.take, groups)
+        return verdict_of(check, probe, otherwise)
+
+    return best_guess(batch, inputs, most, judge_cut) if groups else judge_cut(None)
+
+
+def best_guess(batch: Batch, inputs: Any, most: Guess, judge_cut: Callable[[Batch], V]) -> V:
+    """Judge each way to cut ``inputs``, which are like ``batch``, until one passes."""
+    latest: Batch | None = None
+    failures = []
+    for guess in (guess for guess in Guess if guess <= most):
+        cut = batch.like(inputs, guess)
+        if latest is None or not cut.cuts_like(latest):
+            latest, verdict = cut, judge_cut(cut)
+            if verdict.findings is not None:
+                return replace(verdict, guess=guess)
+            failures.append(verdict)
     # A guess with which the model ran says more about it than one with which it raised.
-    return max(failures, key=lambda failure: failure[0])[1]
+    return min(failures, key=lambda failure: failure.has_raised)
+
+
+def verdict_of(check: Callable[[], Findings], probe: Probe, otherwise: str) -> Verdict:
+    """Run ``check``, a method of ``probe``. A culprit that is no module is called ``otherwise``."""
+    try:
+        return Verdict(check())
+    except Leaked:
+        raise
+    except torch.cuda.OutOfMemoryError as error:  # The whole batch would need still more.
+        add_note(error, _OUT_OF_MEMORY)
+        raise
+    except Coupled as fault:
+        return _against(fault, probe.names, otherwise)
+    except Exception as error:  # If the model itself is at fault, the whole run raises it too.
+        raised = Coupled(sites.site_of_error(error), describe_error(error))
+        return replace(_against(raised, probe.names, otherwise), has_raised=True)
 
 
 def describe_error(error: Exception) -> str:
     """What a module does that raises ``error`` in the check, to follow its name."""
     first_line = str(error).partition("\n")[0].rstrip(".")
-    return f"raises {type(error).__name__}{ON_A_FEW_ROWS}{first_line})"
+    return f"raises {type(error).__name__} on a few rows ({first_line})"
 
 
 def _against(fault: Coupled, names: Mapping[Any, str], otherwise: str) -> Verdict:

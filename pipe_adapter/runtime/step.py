@@ -87,9 +87,7 @@ class Step:
         self.checks = DeviceChecks() if current.draws_nothing else engine.checks
         self.checks.poll()
         overlaps = len(engine.locks) > 1 and not self.is_serial
-        self.random = StepRandomness(
-            self.rng, engine.devices, self.traits, overlaps, engine.rng_history, self.draws_on_cpu
-        )
+        self.random = self._randomness(overlaps)
         observer = torch_compat.observer() if overlaps else ""
         obstacle = f"{observer} sees only the calling thread" if observer else self.random.obstacle
         self.single_threaded = not overlaps or bool(obstacle) or engine.includes_current_thread()
@@ -100,6 +98,12 @@ class Step:
         if self.probe is not None or self.loss is not None:
             self.watching = self.watching or (self.probe or self.loss).watching  # type: ignore[union-attr]
         self._marked: list[Tensor] = []
+
+    def _randomness(self, overlaps: bool) -> StepRandomness:
+        engine = self.engine
+        return StepRandomness(
+            self.rng, engine.devices, self.traits, overlaps, engine.rng_history, self.draws_on_cpu
+        )
 
     @property
     def is_serial(self) -> bool:
