@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from pipe_adapter import DistributedPipe, Pipe, apply_pipeline, train_step
+from pipe_adapter import DistributedPipe, Pipe, apply_pipeline, explain, train_step
 from tests.distributed.ranks import needs_pipelining, run_on
 from tests.support import MODES, WORKER_EACH, Do, assert_same_bits, mlp, modes, printed
 
@@ -98,6 +98,7 @@ def test_a_gradient_hook_sees_the_whole_gradient(front_end):
     for parameter in (*pipe.parameters(), *plain.parameters()):
         parameter.register_hook(lambda gradient: gradient / gradient.norm())
     assert_steps_alike(pipe, plain, *batch())
+    assert explain(pipe).split == [""]
 
 
 @everywhere
@@ -145,6 +146,21 @@ def test_a_seed_repeats_dropout_whatever_is_recomputed(front_end):
         torch.manual_seed(1)
         results.append((step(pipe, *batch()), gradients(pipe)))
     assert_same_bits(results[1:], results[:1] * 2)
+
+
+@everywhere
+def test_a_model_that_draws_nothing_leaves_the_generator_alone(front_end):
+    pipe = split(front_end, mlp())
+    before = torch.get_rng_state()
+    step(pipe, *batch())
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@everywhere
+def test_frozen_weights_get_no_gradient(front_end):
+    model = mlp()
+    model[0].requires_grad_(False)
+    assert_steps_alike(*both(front_end, model), *batch())
 
 
 @everywhere

@@ -249,6 +249,25 @@ def next_sequence_number() -> int:
     return torch._C._autograd._get_sequence_nr() if TORCH_VERSION >= (2, 3) else 0
 
 
+def skip_sequence_numbers(until: int) -> None:
+    """Number this thread's next autograd nodes from ``until`` on. There is no setter."""
+    for _ in range(until - next_sequence_number()):
+        torch._C._functions.UndefinedGrad()
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Call ``function`` when the backward that is under way has succeeded."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def is_in_backward() -> bool:
+    try:
+        after_backward(lambda: None)
+    except RuntimeError:  # torch 1.13 has no other way to tell.
+        return False
+    return True
+
+
 def arguments_of(operator: Any) -> list[Any]:
     """The declared arguments of an ATen operator, each with ``name`` and ``default_value``."""
     return operator._schema.arguments
@@ -421,6 +440,16 @@ def observer() -> str:
 def current_saved_tensors_hooks() -> Any:
     """This thread's pack and unpack hooks, or None. It needs ``READS_SAVED_TENSORS_HOOKS``."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def push_saved_tensors_hooks(undo: Undo, pack: Any, unpack: Any) -> None:
+    undo.later(_pop_saved_tensors_hooks, pack)
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def _pop_saved_tensors_hooks(pack: Any) -> None:
+    if (hooks := current_saved_tensors_hooks()) and hooks[0] is pack:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 def has_saved_tensors_hooks() -> bool:

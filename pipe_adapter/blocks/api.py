@@ -77,11 +77,12 @@ def apply_pipeline(
         raise ValueError(f"The block {outside[0]!r} is no part of the {type(base).__name__}.")
     if options.parse_flag(offload, "offload") or offloaded_modules(base):
         layout = offloading_layout(model, names, balance, devices, placement)
-        check_can_offload(base, list(map(model.get_submodule, layout.offloaded)), layout.devices)
-        devices_in_turn = tuple(dict.fromkeys(layout.devices))
     else:
         layout = choose_layout(model, names, balance, devices, placement, schedule)
-        devices_in_turn = tuple(layout.devices)
+    devices_in_turn = tuple(layout.devices)
+    if layout.offloaded:
+        check_can_offload(base, list(map(model.get_submodule, layout.offloaded)), layout.devices)
+        devices_in_turn = tuple(dict.fromkeys(layout.devices))
     stages = len(devices_in_turn)
     if schedule in schedules.SPLIT_BACKWARD:
         raise ValueError(

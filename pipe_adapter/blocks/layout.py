@@ -82,7 +82,7 @@ def offloading_layout(
     devices: Devices | None,
     placement: Placement | None,
 ) -> ModelLayout:
-    """Make each block a stage. With no ``balance``, deal them out to the devices in rounds."""
+    """Make each offloaded block a stage. With no ``balance``, deal those out in rounds."""
     now = current_devices(model)
     executing = offloaded_modules(huggingface.base_model(model))
     # accelerate has fitted the rest of the model into the GPUs, so that stays where it is.
@@ -91,8 +91,8 @@ def offloading_layout(
         name for name in blocks if not all(m in kept for m in model.get_submodule(name).modules())
     )
     if devices is None:
-        found = [*executing.values(), *now.values()] if len(set(now.values())) > 1 else []
-        devices = [d for d in dict.fromkeys([*found, *executing.values()]) if d != CPU] or None
+        found = dict.fromkeys([*now.values(), *executing.values()])
+        devices = [device for device in found if device != CPU] if len(found) > 1 else None
     named = None if devices is None else as_list(devices, "devices", "[0, 1]")
     if balance is None:
         count = accelerator.default_count() if named is None else len(named)
@@ -108,10 +108,12 @@ def offloading_layout(
     for module in head.modules() if head is not None else ():
         kept.setdefault(module, chosen[0])
     modules = _module_devices(model, blocks, sizes, chosen, placement, kept)
-    stages = [device for size, device in zip(sizes, chosen, strict=True) for _ in range(size)]
-    has_own_stage = head is not None and modules[head] != stages[-1]
-    stages += [modules[head]] if head is not None and has_own_stage else []
-    return ModelLayout([1] * len(blocks) + [0] * has_own_stage, stages, modules, offloaded)
+    of_blocks = (device for size, device in zip(sizes, chosen, strict=True) for _ in range(size))
+    keys = zip(of_blocks, (name if name in offloaded else None for name in blocks), strict=True)
+    stages = [(len(list(run)), device) for (device, _), run in groupby(keys)]
+    if head is not None and modules[head] != stages[-1][1]:
+        stages.append((0, modules[head]))
+    return ModelLayout([size for size, _ in stages], [d for _, d in stages], modules, offloaded)
 
 
 def _module_devices(

@@ -17,7 +17,6 @@ from pipe_adapter.batch.documents import read_call
 from pipe_adapter.batch.loss import LossOptions
 from pipe_adapter.batch.markers import Chunk, NoChunk
 from pipe_adapter.batch.microbatch import Batch
-from pipe_adapter.blocks import internals
 from pipe_adapter.blocks.calls import ModelCall
 from pipe_adapter.blocks.chunking import ChunkChooser
 from pipe_adapter.blocks.patches import Patch, shallow_copy
@@ -168,14 +167,14 @@ class BlockPipeline(BlockPlan):
         return undoing(lambda undo: self._lone_pass(undo, 0).run_whole(function, args, kwargs))
 
     def _lone_pass(self, undo: Undo, stage: int) -> ForwardPass:
-        if internals.is_in_backward():  # The other GPUs are still at work on their blocks.
+        if torch_compat.is_in_backward():  # The other GPUs are still at work on their blocks.
             self.refresh()
         else:
             self.begin(undo)
         return ForwardPass(self, self.mark_ready(SharedTensors(self.engine.transport)), stage)
 
     def _block_alone(self, undo: Undo, block: Block, function: Function, *given: Any) -> Any:
-        if internals.is_in_backward():
+        if torch_compat.is_in_backward():
             self._refuse_other_random_numbers(undo, block)
         if not self.moves_tensors:
             return function(*given[0], **given[1])

@@ -278,19 +278,13 @@ def _check_lora(args: argparse.Namespace) -> None:
 
 
 def _with_lora(module: Any, rank: int, targets: str) -> nn.Module:
-    """Add adapters as the user's script will, so that the blocks get the same names."""
-    peft = import_module("peft")
     modules = targets if targets == "all-linear" else _names(targets)
-    config = peft.LoraConfig(r=rank, target_modules=modules)
-    # An nn.Sequential must stay one, for Pipe.
-    add = peft.inject_adapter_in_model if is_plain_sequential(module) else peft.get_peft_model
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects that by itself.
-        return _calling(
-            lambda: add(model=module, peft_config=config, low_cpu_mem_usage=True),
-            "adding LoRA",
-            "\nName the model's linear layers with --lora-targets, such as q_proj,v_proj.",
-        )
+    wraps = not is_plain_sequential(module)  # An nn.Sequential must stay one, for Pipe.
+    return _calling(
+        lambda: configuration.with_lora(module, rank, modules, wraps=wraps),
+        "adding LoRA",
+        "\nName the model's linear layers with --lora-targets, such as q_proj,v_proj.",
+    )
 
 
 def _is_script(name: str) -> bool:

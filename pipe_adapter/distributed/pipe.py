@@ -19,7 +19,6 @@ from pipe_adapter.distributed import agreement, batches, cutting, generation, lo
 from pipe_adapter.distributed.communicator import Communicator
 from pipe_adapter.distributed.engine import DistributedEngine
 from pipe_adapter.distributed.layout import RankLayout, check_devices, identity, stages_per_rank
-from pipe_adapter.distributed.no_backward import refusing_backward
 from pipe_adapter.distributed.part import ModelPart
 from pipe_adapter.distributed.replicas import Replicated
 from pipe_adapter.distributed.request import Request
@@ -161,7 +160,7 @@ class DistributedPipe(nn.Module):
 
         evaluate = partial(torch_compat.never_compiled(self._engine.evaluate), prepare)
         output = self._checker.explaining(self.balance, evaluate)
-        return tree.map_tensors(refusing_backward, output) if torch.is_grad_enabled() else output
+        return tree.map_tensors(_refusing_backward, output) if torch.is_grad_enabled() else output
 
     def train_step(
         self,
@@ -310,3 +309,23 @@ def _parse_checkpoint(checkpoint: Any, names: list[str], *, layered: bool) -> st
             "A list can name only the layers of an nn.Sequential."
         )
     return options.parse_checkpoint(checkpoint, names)
+
+
+def _refusing_backward(tensor: Tensor) -> Tensor:
+    """Without this, a loss made of ``tensor`` and other terms would silently train only those."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    return _NoBackward.apply(tensor.detach().requires_grad_())
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise RuntimeError(
+            "On a DistributedPipe, pipe(x) only evaluates, so its output has no backward.\n"
+            "Train with pipe.train_step(x, target=y, loss_fn=loss_fn)."
+        )

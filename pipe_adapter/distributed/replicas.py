@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipe_adapter._utils.torch_compat import has_gradient_hooks
+from pipe_adapter.distributed import control
 from pipe_adapter.distributed.communicator import Communicator
-from pipe_adapter.distributed.sparse import average_sparse, with_sparse_gradients
 
 Gradients = dict[Tensor, Tensor]
 
@@ -57,11 +57,11 @@ class Replicated(Single):
         self._hook = state, hook
 
     def reduce(self, collected: Gradients, reached: Collection[Tensor]) -> None:
-        for parameter in with_sparse_gradients(self._layers):
+        for parameter in _with_sparse_gradients(self._layers):
             if parameter in collected:
                 torch.autograd.backward(parameter, collected.pop(parameter))
             if parameter in reached:
-                parameter.grad = average_sparse(parameter, self._comm)
+                parameter.grad = _average_sparse(parameter, self._comm)
         if (ddp := self._ddp()) is None:
             return
         trained = list(ddp.parameters())
@@ -78,7 +78,7 @@ class Replicated(Single):
 
     def _ddp(self) -> DistributedDataParallel | None:
         """Built anew after a cast or a freeze, which DDP would not notice."""
-        sparse = set(with_sparse_gradients(self._layers))
+        sparse = set(_with_sparse_gradients(self._layers))
         trained = [p for p in self._layers.parameters() if p.requires_grad and p not in sparse]
         forms = [(id(p), p.dtype) for p in trained]
         if not trained:
@@ -127,7 +127,7 @@ class Sharded(Single):
                     f"The parameter {name} has a gradient hook, but FSDP2 replaces it with another."
                     "\nChange its .grad after train_step, or use shard=False."
                 )
-        if with_sparse_gradients(layers):
+        if _with_sparse_gradients(layers):
             raise ValueError(
                 "FSDP2 cannot shard sparse gradients. Use sparse=False or shard=False."
             )
@@ -221,3 +221,37 @@ def _independent_parts(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
         if held:
             parts.append((members, held))
     return [members for members, _ in parts]
+
+
+def _with_sparse_gradients(layers: nn.Module) -> list[Tensor]:
+    tables = (m for m in layers.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return list(dict.fromkeys(m.weight for m in tables if m.sparse and m.weight.requires_grad))
+
+
+def _average_sparse(parameter: Tensor, comm: Communicator) -> Tensor:
+    """Gather the rows that each replica used, since NCCL has no sparse all-reduce."""
+    gradient, replicas = parameter.grad, len(comm.dp_ranks)
+    if gradient is None:
+        no_rows = parameter.new_empty((1, 0), dtype=torch.long)
+        gradient = _sparse_like(parameter, no_rows, parameter.detach()[:0])
+    gradient = gradient.coalesce() if gradient.is_sparse else gradient
+    own = len(gradient.values()) if gradient.is_sparse else None
+    counts: list[Any] = control.all_gather(own, comm.dp_control)
+    if None in counts:  # Another use of the weight, such as a tied head, made it dense.
+        gradient = gradient.to_dense().contiguous()
+        dist.all_reduce(gradient, group=comm.dp_group)
+        return gradient / replicas
+
+    def gathered(rows: Tensor) -> Tensor:
+        padded = rows.new_zeros((max(*counts, 1), *rows.shape[1:]))
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded, comm.dp_group)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    indices, values = gathered(gradient.indices()[0]), gathered(gradient.values() / replicas)
+    return _sparse_like(parameter, indices[None], values).coalesce()
+
+
+def _sparse_like(parameter: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)

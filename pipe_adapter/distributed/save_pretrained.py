@@ -13,7 +13,7 @@ from torch import Tensor
 from pipe_adapter._utils.dtensor import whole_tensor
 from pipe_adapter._utils.files import replacing
 from pipe_adapter.distributed.state import RankState, require_shared
-from pipe_adapter.huggingface import base_model, is_pretrained, weights
+from pipe_adapter.huggingface import adapter_names, base_model, is_pretrained, weights
 from pipe_adapter.huggingface.empty import base_keys, tied_keys
 from pipe_adapter.huggingface.pretrained.publishing import draft_name, publish
 from pipe_adapter.huggingface.pretrained.shards import describe, size_in_bytes, split_into_shards
@@ -33,7 +33,7 @@ def save_pretrained(local: RankState, folder: str | os.PathLike[str]) -> None:
 
     def begin() -> str:
         local.part.check_loaded()
-        if getattr(model, "peft_config", None) and not has_adapter:
+        if adapter_names(model) and not has_adapter:
             raise TypeError(
                 "save_pretrained needs an adapter that peft.get_peft_model added.\n"
                 "For another, use save_checkpoint(path, pipe, trainable_only=True)."
@@ -67,7 +67,7 @@ def _gather_adapters(local: RankState, model: Any) -> dict[str, Any]:
 
     def wanted() -> set[str]:
         found = (
-            weights.adapter_keys(model, whole, a, embeddings="auto") for a in model.peft_config
+            weights.adapter_keys(model, whole, a, embeddings="auto") for a in adapter_names(model)
         )
         return set() if local.comm.rank else {key for keys in found for key in keys.values()}
 

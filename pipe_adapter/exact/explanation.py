@@ -58,7 +58,7 @@ class Explanation:
         stages = list(zip(self.balance, self.devices, strict=True))
         if not self.offloaded:
             return "Stages: " + ", ".join(f"{size} on {device}" for size, device in stages)
-        counts = Counter(device for size, device in stages if size)
+        counts = Counter(device for size, device in stages for _ in range(size))
         blocks = ", ".join(f"{count} on {device}" for device, count in counts.items())
         return f"Blocks: {blocks}. The frozen weights of {self.offloaded} are in host memory."
 

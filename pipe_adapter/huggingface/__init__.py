@@ -28,6 +28,16 @@ def base_model(model: nn.Module) -> nn.Module:
     return wrapper.get_base_model() if _is_instance(model, "peft", "PeftModel") else model
 
 
+def adapter_names(model: Any) -> list[str]:
+    """Those of the adapters that peft has added, in whichever way."""
+    return list(getattr(model, "peft_config", None) or ())
+
+
+def own_place(module: nn.Module) -> tuple[str, ...]:
+    """The attributes that only say where a module is: its index in a cache, or peft's path."""
+    return ("layer_idx", "kwargs") if hasattr(module, "adapter_layer_names") else ("layer_idx",)
+
+
 def output_embeddings(model: nn.Module) -> nn.Module | None:
     """A language model's head."""
     base: Any = base_model(model)

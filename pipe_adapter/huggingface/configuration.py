@@ -2,7 +2,9 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -69,6 +71,16 @@ def from_configuration(config: Any, dtype: torch.dtype | None) -> nn.Module:
         if any(re.search(pattern.replace("*", ".*"), path) for pattern in kept):
             parameter.data = parameter.data.float()
     return model
+
+
+def with_lora(model: Any, rank: int, targets: str | list[str], *, wraps: bool) -> nn.Module:
+    """Add empty adapters as a user's script will. If it ``wraps``, the result is a PeftModel."""
+    peft = import_module("peft")
+    config = peft.LoraConfig(r=rank, target_modules=targets)
+    add = peft.get_peft_model if wraps else peft.inject_adapter_in_model
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects that by itself.
+        return add(model=model, peft_config=config, low_cpu_mem_usage=True)
 
 
 def dtype_of(keyword: str) -> torch.dtype | None:

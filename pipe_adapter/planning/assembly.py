@@ -6,11 +6,13 @@ from itertools import accumulate
 
 from pipe_adapter.model.balance import cut
 from pipe_adapter.planning.costs import LayerCost
+from pipe_adapter.planning.memory import Memory
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import Profiler
 from pipe_adapter.planning.result import LayerPlan, Plan, StagePlan
 from pipe_adapter.planning.workload import stage_devices
+from pipe_adapter.schedules import StageTimes
 
 
 def assemble(
@@ -19,24 +21,32 @@ def assemble(
     workload, count = problem.workload, len(limits)
     outcomes = problem.outcomes(balance, limits)
 
-    def in_unit(time: float) -> float:
-        return time / 1e9 if profiler.measure else time
-
     stages = []
     placed = zip(cut(profiler.names, balance), stage_devices(workload.schedule, count), strict=True)
     for index, (names, device) in enumerate(placed):
         outcome = outcomes[device]
         times, recomputed = outcome.stages[index // count]
-        stages.append(
-            StagePlan(
-                layers=list(names),
-                checkpoint=[names[position] for position in recomputed],
-                parameter_count=outcome.parameter_count,
-                memory=outcome.memory,
-                limit=None if limits[device] == math.inf else int(limits[device]),
-                time=in_unit(sum(times)),
-            )
-        )
+        again, held = [names[position] for position in recomputed], outcome.parameter_count
+        limit = limits[device]
+        stages.append(stage_plan(profiler, names, again, held, outcome.memory, limit, times))
+    return whole_plan(profiler, problem, stages, problem.simulation(balance, limits).step)
+
+
+def stage_plan(
+    profiler: Profiler,
+    layers: Sequence[str],
+    recomputed: list[str],
+    parameter_count: int,
+    memory: Memory,
+    limit: float,
+    times: StageTimes,
+) -> StagePlan:
+    shown_limit, time = None if limit == math.inf else int(limit), _in_unit(profiler, sum(times))
+    return StagePlan(list(layers), recomputed, parameter_count, memory, shown_limit, time)
+
+
+def whole_plan(profiler: Profiler, problem: Problem, stages: list[StagePlan], step: float) -> Plan:
+    workload, balance = problem.workload, [len(stage.layers) for stage in stages]
     by_blocks = profiler if isinstance(profiler, BlockProfiler) else None
     return Plan(
         balance=balance,
@@ -46,8 +56,8 @@ def assemble(
         schedule=workload.schedule,
         measured=profiler.measure,
         stages=stages,
-        layers=layer_plans(profiler, problem),
-        _simulated_step=in_unit(problem.simulation(balance, limits).step),
+        layers=_layers(profiler, problem),
+        _simulated_step=_in_unit(profiler, step),
         _module_stages=by_blocks.module_stages(balance) if by_blocks else None,
         _blocks=by_blocks.chosen if by_blocks else None,
         dtypes=profiler.dtypes,
@@ -55,7 +65,11 @@ def assemble(
     )
 
 
-def layer_plans(profiler: Profiler, problem: Problem) -> list[LayerPlan]:
+def _in_unit(profiler: Profiler, time: float) -> float:
+    return time / 1e9 if profiler.measure else time
+
+
+def _layers(profiler: Profiler, problem: Problem) -> list[LayerPlan]:
     rows = [*problem.costs[:-1], problem.costs[-1][:-1]]  # Without the loss.
     workload, found = problem.workload, []
     for name, layer, row, crossing in zip(

@@ -4,21 +4,19 @@ A device takes all micro-batches through each of its blocks, so those count as o
 GPipe. The first device also has the embeddings, and a stage for the head and the loss.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from pipe_adapter import schedules
-from pipe_adapter.planning.assembly import layer_plans
+from pipe_adapter.planning.assembly import stage_plan, whole_plan
 from pipe_adapter.planning.costs import LayerCost, PersistentTensor
 from pipe_adapter.planning.footprint import StageModel, StagePosition
 from pipe_adapter.planning.memory import DeviceModel, Memory
 from pipe_adapter.planning.problem import Problem
-from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import Profiler
 from pipe_adapter.planning.recomputation import choose
-from pipe_adapter.planning.result import Plan, StagePlan
+from pipe_adapter.planning.result import Plan
 from pipe_adapter.planning.workload import moments_of
 
 
@@ -32,7 +30,6 @@ class _Block(NamedTuple):
 
 def offloading_plan(profiler: Profiler, problem: Problem, limits: Sequence[float]) -> Plan | None:
     """It may not fit. None if the blocks have no frozen weights; in inference all count as that."""
-    assert isinstance(profiler, BlockProfiler)
     workload, count = problem.workload, len(limits)
     *rows, last = problem.costs
     end = max((index + 1 for index, cost in enumerate(last) if cost.recomputable), default=0)
@@ -53,27 +50,15 @@ def offloading_plan(profiler: Profiler, problem: Problem, limits: Sequence[float
         forward = sum(cost.forward_time for cost in costs)
         again = sum(cost.forward_time for cost in costs if cost.recomputable) * is_recomputed
         times.append(schedules.StageTimes(forward, sum(c.backward_time for c in costs) + again))
-        time = sum(times[-1]) / 1e9 if profiler.measure else sum(times[-1])
-        shown_limit = None if limit == math.inf else int(limit)
         stages.append(
-            StagePlan([name], [name] * is_recomputed, parameter_count, memory, shown_limit, time)
+            stage_plan(
+                profiler, [name], [name] * is_recomputed, parameter_count, memory, limit, times[-1]
+            )
         )
     dealt = [index % count for index in range(len(stages))]
     step = schedules.simulate(_actions(problem, len(stages)), dealt, times).step
-    return Plan(
-        balance=[1] * len(stages),
-        chunks=workload.chunks,
-        checkpoint=[name for stage in stages for name in stage.checkpoint],
-        batch_dim=profiler.batch_dim,
-        schedule=workload.schedule,
-        measured=profiler.measure,
-        stages=stages,
-        layers=layer_plans(profiler, problem),
-        _simulated_step=step / 1e9 if profiler.measure else step,
-        _module_stages={},
-        _blocks=profiler.chosen,
-        dtypes=profiler.dtypes,
-        workspaces=workload.workspaces,
+    return replace(
+        whole_plan(profiler, problem, stages, step),
         host_memory=sum(sizes),
         pinned_memory=sum(1 << (size - 1).bit_length() for size in sizes),
         _device_count=count,

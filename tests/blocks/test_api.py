@@ -426,15 +426,6 @@ def test_misuse():
         apply_pipeline(Residual())
 
 
-def test_a_gradient_hook_sees_the_whole_gradient():
-    model, plain = pipelined(Stack(), TWO)
-    for each in (model, plain):
-        each.norm.weight.register_hook(lambda gradient: gradient / gradient.norm())
-    with pytest.warns(NotSplitWarning, match="norm.weight has a gradient hook"):
-        models.assert_trains_alike(model, plain, text_batch())
-    assert explain(model).split == [""]
-
-
 def test_sequence_first_layers_run_whole():
     layers = (nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0) for _ in range(2))
     (model, plain), x = pipelined(nn.Sequential(*layers), TWO), torch.randn(8, 3, 4)

@@ -113,7 +113,7 @@ def test_the_json_format(run):
     ours, theirs = report["plan"], report["yours"]
     assert " ".join(ours) == (
         "balance chunks checkpoint batch_dim schedule step idle stages devices device_map "
-        "workspaces"
+        "workspaces offload host_memory pinned_memory"
     )
     stage = ours["stages"][0]
     assert " ".join(stage) == "layers checkpoint parameter_count memory limit time fits"

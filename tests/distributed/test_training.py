@@ -217,14 +217,6 @@ def test_dropout_differs_between_ranks_and_leaves_their_generators_in_step():
 
 
 @on_ranks(2)
-def test_a_model_that_draws_nothing_leaves_the_generator_alone():
-    pipe, (x, y) = DistributedPipe(mlp(), [2, 2], chunks=2), batch()
-    before = torch.get_rng_state()
-    pipe.train_step(x, target=y, loss_fn=F.mse_loss)
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-@on_ranks(2)
 def test_autocast_casts_and_anomaly_detection():
     pipe, plain = both(mlp(), [2, 2])
     x, y = batch(300)

@@ -15,18 +15,16 @@ from tests.support import ONE_WORKER, PATIENCE, WORKER_EACH, Watch, gradients, p
 
 PACKAGE = Path(pipe_adapter.__file__).parent
 UNDO = str(PACKAGE / "_utils" / "undo.py")
-# The other parts only read the model and the batch.
-PARTS = (UNDO, *(str(PACKAGE / part) for part in ("pipe.py", "pipe_call.py", "runtime")))
 
 
 class Interrupter:
     """Raises KeyboardInterrupt at the first line that it has not yet raised at."""
 
-    def __init__(self):
-        self.done = set()
+    def __init__(self, *parts):
+        self.done, self._parts = set(), (UNDO, *(str(PACKAGE / part) for part in parts))
 
     def __call__(self, frame, event, _):
-        if not frame.f_code.co_filename.startswith(PARTS):
+        if not frame.f_code.co_filename.startswith(self._parts):
             return None
         place = frame.f_code.co_filename, frame.f_lasti, frame.f_lineno
         if frame.f_code.co_filename == UNDO:  # Its lines count again for each use.
@@ -66,7 +64,9 @@ def test_the_pipe_works_again_wherever_an_interrupt_lands(devices, fused):
     pipe, plain = pair(model, [3, 2], devices=devices, chunks=2, checkpoint="always", exact=False)
     nn.MSELoss()(plain(x), x).backward()
     expected = pipe(x).detach()
-    parameters, interrupter = list(pipe.parameters()), Interrupter()
+    # The other parts only read the model and the batch.
+    interrupter = Interrupter("pipe.py", "pipe_call.py", "runtime")
+    parameters = list(pipe.parameters())
 
     def step():
         pipe.zero_grad()

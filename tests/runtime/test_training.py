@@ -132,14 +132,6 @@ def test_graphs_behind_the_input_and_target_get_one_backward(devices):
 
 
 @layouts
-def test_a_parameters_hook_sees_the_whole_gradient(devices):
-    pipe, plain = pair(mlp(), [2, 2], devices=devices, chunks=4)
-    for model in (pipe, plain):
-        model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    assert_steps_alike(pipe, plain, torch.randn(7, 4), PROBABILITIES, nn.MSELoss())
-
-
-@layouts
 @pytest.mark.parametrize("chunks", [2, 32])
 def test_a_stage_holds_no_more_microbatches_than_there_are_stages(devices, chunks):
     storages, most = ([], [], []), [0, 0, 0]

@@ -3,13 +3,16 @@
 import copy
 import gc
 import pickle
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -23,11 +26,13 @@ from pipe_adapter import (
     train_step,
     verify,
 )
+from pipe_adapter._utils import torch_compat
 from pipe_adapter.blocks.offload.streamer import Streamer
 from tests import simgpu
 from tests.blocks import models
 from tests.blocks.offloading import assert_at_rest, frozen_block_weights, mostly_frozen, offloaded
 from tests.libraries.support import assert_same_weights, with_adapter
+from tests.runtime.test_interrupts import Interrupter
 
 DEVICES = list(map(torch.device, simgpu.DEVICES))
 FIRST = DEVICES[0]
@@ -223,10 +228,7 @@ def test_nothing_stays_on_the_gpus_between_forward_and_backward():
 
 def test_host_memory_has_one_copy():
     model = wide_stack(3)
-    pageable = [
-        torch.multiprocessing.reductions.StorageWeakRef(w.untyped_storage())
-        for w in model.parameters()
-    ]
+    pageable = [StorageWeakRef(w.untyped_storage()) for w in model.parameters()]
     apply_pipeline(model, devices=DEVICES[:1], offload=True)
     assert all(storage.expired() for storage in pageable)
     addresses = [weight.data_ptr() for weight in model.parameters()]
@@ -286,6 +288,7 @@ def test_a_forward_that_writes_to_a_frozen_weight(write):
 class Borrowing(models.Stack):
     def body(self, x):
         for block in self.blocks:
+            x = x.to(block.linear.weight.device)
             x = block(x) @ self.blocks[2].linear.weight.t() + self.blocks[1].linear(x)
         return x
 
@@ -342,6 +345,61 @@ def test_an_error_in_a_block_leaves_the_weights_at_rest():
         train_step(model, **models.to(FIRST, models.text_batch()))
     assert_at_rest(model)
     assert_trains_alike(model, plain)
+
+
+@on_one_and_three
+@pytest.mark.parametrize("recompute", ["always", "transformers"])
+def test_recomputation_repeats_dropout(recompute, devices):
+    def gradients(recompute):
+        torch.manual_seed(0)
+        model = with_adapter(models.gpt2(dropout=0.2), fan_in_fan_out=True).train()
+        if recompute == "transformers":
+            model.gradient_checkpointing_enable()
+        model, _ = offloaded(model, devices, checkpoint="always" if recompute == "always" else [])
+        torch.manual_seed(0)
+        train_step(model, **models.to(FIRST, models.text_batch()), use_cache=False)
+        return models.take_gradients(model)
+
+    models.assert_near(gradients(recompute), gradients("never"))
+
+
+def test_a_model_that_mixes_rows_keeps_its_blocks_split():
+    class Centred(models.Stack):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*self.blocks)
+
+        def body(self, x):
+            return self.blocks(x - x.mean(0))
+
+    model, plain = offloaded(mostly_frozen(Centred()), DEVICES[:2])
+    with pytest.warns(NotSplitWarning):
+        assert_trains_alike(model, plain)
+    assert explain(model).split == ["blocks"]
+    assert_at_rest(model)
+
+
+def test_the_callers_own_streams_and_two_graphs_at_once():
+    model, plain = offloaded(mostly_frozen(models.Stack()), DEVICES[:2])
+    batches = [models.text_batch(), models.text_batch(rows=4)]
+    sum(plain(**batch)["loss"] for batch in batches).backward()
+    torch.sim.synchronize(FIRST), torch.sim.synchronize(DEVICES[1])
+    with torch.sim.stream(torch.sim.Stream(DEVICES[1])), torch.sim.stream(torch.sim.Stream(FIRST)):
+        sum(model(**models.to(FIRST, batch))["loss"] for batch in batches).backward()
+        models.assert_near(models.take_gradients(model), models.take_gradients(plain))
+
+
+def test_threads_share_a_model():
+    model, plain = offloaded(wide_stack(5), DEVICES[:2], chunks=2)
+    inputs = torch.randn(12, 4, WIDTH)
+
+    def gradient(model, x):
+        return torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda x: gradient(model, x.to(FIRST)), inputs))
+    models.assert_near(found, [gradient(plain, x.clone()) for x in inputs])
+    assert_at_rest(model)
 
 
 def test_compiled_blocks():
@@ -421,6 +479,23 @@ def test_lora_on_a_model_that_accelerate_offloads(how):
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
+def test_accelerate_keeps_no_copy_of_what_it_offloaded():
+    accelerate = pytest.importorskip("accelerate")
+    model = models.llama().requires_grad_(False)
+    pageable = [StorageWeakRef(w.untyped_storage()) for w in model.model.layers[3].parameters()]
+    apply_pipeline(accelerate.dispatch_model(model, accelerate_map(tied=False)))
+    assert all(storage.expired() for storage in pageable)
+
+
+def test_a_device_map_that_offloads_only_the_head():
+    accelerate = pytest.importorskip("accelerate")
+    plain = models.llama()
+    device_map = accelerate_map(tied=False) | {f"model.layers.{i}": "sim:1" for i in (2, 3)}
+    model = apply_pipeline(accelerate.dispatch_model(copy.deepcopy(plain), device_map), chunks=4)
+    assert_trains_alike(model, plain)
+    assert list(explain(model).balance) == [1, 3, 0]
+
+
 def test_offloading_to_the_disk_is_refused(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model = accelerate.disk_offload(models.llama().requires_grad_(False), tmp_path, FIRST)
@@ -490,3 +565,23 @@ def test_refusals_leave_the_model_as_it_was():
     with pytest.raises(ValueError, match=r"cannot stream 1\.weight, a Packed"):
         apply_pipeline(model, devices=[FIRST], offload=True)
     assert not model[0].weight.is_pinned()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_model_works_again_wherever_an_interrupt_lands():
+    model, plain = offloaded(wide_stack(3), DEVICES[:1], chunks=1)
+    x, interrupter = torch.randn(2, WIDTH, requires_grad=True), Interrupter("blocks/offload")
+    expected, is_interrupted = plain(x), True
+    while is_interrupted:
+        sys.settrace(interrupter)
+        try:
+            model(x.to(FIRST))
+            is_interrupted = False
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert all(type(weight) is nn.Parameter and weight.is_cpu for weight in model.parameters())
+        models.assert_near(model(x.to(FIRST)), expected)
+    assert len(interrupter.done) > 50 and not torch_compat.observer()
+    assert torch.sim.current_stream(FIRST) == torch.sim.default_stream(FIRST)

@@ -70,7 +70,7 @@ class TensorCopy:
 
 
 class BlockCopy:
-    """Starts to copy ``tensors`` on the stream ``side``, once the GPU's earlier work is over.
+    """Memory for ``tensors`` on the GPU of ``side``, the stream that copies them there.
 
     The memory belongs to the stream that computes. So a later block can reuse it as soon as it is
     dropped, however far the host is ahead of the GPU.
@@ -79,24 +79,28 @@ class BlockCopy:
     def __init__(self, tensors: Iterable[Tensor], side: Stream) -> None:
         self.device: torch.device = side.device
         self.users: set[object] = set()
-        """The forwards that are running on it, while which it must stay bound."""
+        """The forwards that are running on it, during which it must stay bound."""
         self.is_bound = False
         self.copies = {id(tensor): TensorCopy(tensor, self.device) for tensor in tensors}
         self._owner = accelerator.current_stream(self.device)
+        self._side, self._arrived = side, None
         self._waited: list[Stream] = []
-        side.wait_event(self._owner.record_event())
-        with accelerator.using(side):
+
+    def start(self) -> None:
+        """The copies begin when the work that last used their memory is over."""
+        self._side.wait_event(self._owner.record_event())
+        with accelerator.using(self._side):
             for copy in self.copies.values():
                 copy.data.copy_(copy.host, non_blocking=True)
-        self.arrived = side.record_event()
+        self._arrived = self._side.record_event()
 
     def is_current(self) -> bool:
-        return all(copy.is_current() for copy in self.copies.values())
+        return self._arrived is not None and all(copy.is_current() for copy in self.copies.values())
 
     def bind(self) -> None:
         """Make the tensors usable on this thread's stream."""
         if (stream := accelerator.current_stream(self.device)) not in self._waited:
-            stream.wait_event(self.arrived)
+            stream.wait_event(self._arrived)
             for copy in self.copies.values() if stream != self._owner else ():
                 copy.data.record_stream(stream)
             self._waited.append(stream)
@@ -112,5 +116,5 @@ class BlockCopy:
 
     def drop(self) -> None:
         if self._owner not in self._waited:  # It must not reuse memory that is being written.
-            self._owner.wait_event(self.arrived)
+            self._owner.wait_event(self._side.record_event())
         self.unbind()

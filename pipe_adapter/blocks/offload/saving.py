@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
 
 from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.graph import nodes_since
@@ -59,8 +58,8 @@ class _Saver:
         if has_float32 and torch_compat.autocast_dtype(copy.device.type):
             torch_compat.push_function_modes(undo, [ProductCasts(partial(self._cast, copy))])
         first_node = torch_compat.next_sequence_number()
-        with saved_tensors_hooks(self._pack, self._unpack):
-            output = forward()
+        torch_compat.push_saved_tensors_hooks(undo, self._pack, self._unpack)
+        output = forward()
         for node in nodes_since(tree.tensors(output, objects=False), first_node):
             if isinstance(node, BackwardCFunction):
                 self._pack_attributes(node)

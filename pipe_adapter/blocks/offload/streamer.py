@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pipe_adapter._utils import accelerator, torch_compat
-from pipe_adapter._utils.accelerator import Event, Stream
+from pipe_adapter._utils.accelerator import Stream
 from pipe_adapter._utils.undo import Lock, Undo, undoing
-from pipe_adapter.blocks import internals
 from pipe_adapter.blocks.offload.copies import BlockCopy
 from pipe_adapter.blocks.offload.weights import settle, streamed_tensors
 
@@ -34,7 +33,8 @@ class Streamer:
         self._running: dict[torch.device, tuple[nn.Module, bool]] = {}
         """Each GPU's latest block, and whether that ran in backward."""
         self._streams: dict[torch.device, Stream] = {}
-        self._under_way: dict[torch.device, Event] = {}
+        self._copying: set[torch.device] = set()
+        """The GPUs that may still be reading host memory."""
         self._has_owner = False
         """Whether a call or a backward is under way that will call :meth:`release`."""
         self._lock = Lock()
@@ -46,9 +46,7 @@ class Streamer:
             parameters: The model's, in a list that is replaced whenever its modules change.
         """
         undo.later(self.release)
-        self.release()
-        if not self._copies:  # Otherwise another thread's backward is using some.
-            self._locked(self._find_weights, parameters)
+        self._locked(self._begin, parameters)
 
     def release(self) -> None:
         """Drop the copies, and wait until the GPUs have read the weights, which may then change."""
@@ -77,9 +75,10 @@ class Streamer:
 
         return undoing(call)
 
-    def _find_weights(self, parameters: list[nn.Parameter]) -> None:
+    def _begin(self, parameters: list[nn.Parameter]) -> None:
+        self._release()  # What stays is in use, by another thread's backward.
         flags = list(map(_FLAGS, parameters))
-        if parameters is self._seen[0] and flags == self._seen[1]:
+        if self._copies or (parameters is self._seen[0] and flags == self._seen[1]):
             return
         found = settle(self._model, self.blocks)
         self._tensors = {block: list(streamed_tensors(own)) for block, own in found.items()}
@@ -91,16 +90,16 @@ class Streamer:
         self._running.clear()
         for block in list(self._copies):
             self._drop(block)
-        for device in list(self._under_way):
-            self._under_way[device].synchronize()
-            del self._under_way[device]
+        for device in self._copying:
+            self._streams[device].synchronize()
+        self._copying.clear()
 
     def _fetch(self, block: nn.Module, user: object) -> BlockCopy:
-        device, turn = self.blocks[block], (block, internals.is_in_backward())
+        device, turn = self.blocks[block], (block, torch_compat.is_in_backward())
         if not self._has_owner:
             self._has_owner = True
             if turn[1]:
-                internals.after_backward(self.release)
+                torch_compat.after_backward(self.release)
         copy = self._copies.get(block)
         if copy is not None and not copy.is_bound and not copy.is_current():
             self._drop(block)  # The model has changed a weight since the copy was started.
@@ -116,7 +115,7 @@ class Streamer:
     def _leave(self, block: nn.Module, user: object) -> None:
         if (copy := self._copies.get(block)) is not None:
             copy.users.discard(user)
-            if not (copy.users or internals.is_in_backward()):
+            if not (copy.users or torch_compat.is_in_backward()):
                 copy.unbind()
 
     def _turn_to(self, block: nn.Module, is_backward: bool) -> None:
@@ -137,8 +136,9 @@ class Streamer:
         if device not in self._streams:
             self._streams[device] = accelerator.new_stream(device)
         tensors = [tensor for tensor in self._tensors[block] if tensor.is_cpu]
-        copy = self._copies[block] = BlockCopy(tensors, self._streams[device])
-        self._under_way[device] = copy.arrived
+        self._copying.add(device)
+        self._copies[block] = BlockCopy(tensors, self._streams[device])
+        self._copies[block].start()
 
     def _drop(self, block: nn.Module) -> None:
         if not self._copies[block].users:

@@ -17,7 +17,6 @@ from pipe_adapter._utils.errors import add_note
 from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.torch_losses import restore_weight
-from pipe_adapter.blocks import internals
 from pipe_adapter.blocks.casting import Casts, ProductCasts, SharedCasts
 from pipe_adapter.blocks.coroutine import Coroutine
 from pipe_adapter.blocks.plan import Block, BlockPlan
@@ -223,7 +222,7 @@ class Microbatch(ForwardPass):
             worker = self.workers[action.stage]
             if torch.get_num_threads() != worker.cores:
                 torch.set_num_threads(worker.cores)
-            internals.skip_sequence_numbers(worker.sequence_number)
+            torch_compat.skip_sequence_numbers(worker.sequence_number)
         elif (trace := self.step.engine.trace) is not None:  # No worker times this task.
             self._started = trace.now(action.stage)
 

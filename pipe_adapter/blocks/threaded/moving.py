@@ -38,6 +38,7 @@ _IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor))__
 _CPU = torch.device("cpu")
 _NORMS = ("batch_norm", "instance_norm")
 _TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+_GET_DEVICE = Tensor.device.__get__
 _DEVICE, _VERSION = attrgetter("device"), attrgetter("_version")
 _SETTINGS = frozenset([type(None), bool, int, float, str, slice, torch.dtype, torch.device])
 """Most arguments that are no tensor have one of these types, and so need no search."""
@@ -221,6 +222,9 @@ class Mover(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_about_the_tensor, may_write = _classify(name)
         if is_about_the_tensor and not (name == "__get__" and func in _TRANSPOSES):
+            # A forward may send a block's input to where it finds the block's weights.
+            if self._streamer and func == _GET_DEVICE and id(args[0]) in self._streamer.weights:
+                return self._streamer.blocks[self._streamer.weights[id(args[0])]]
             return func(*args, **kwargs)
         if name == "l1_loss":
             kwargs = restore_weight(kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipe_adapter import huggingface
 from pipe_adapter._utils.torch_compat import storage_id
 
 _BY_VALUE = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
@@ -47,11 +48,7 @@ def signature(value: Any) -> Hashable:
             storage = storages.setdefault(storage_id(node), len(storages))
             return kind, node.shape, node.stride(), node.dtype, node.requires_grad, storage
         if isinstance(node, nn.Module):
-            # A block of transformers has its index only to find its place in the cache.
-            state = vars(node) | {"layer_idx": None}
-            if hasattr(kind, "adapter_layer_names"):  # peft keeps each layer's own path in there.
-                state["kwargs"] = None
-            return kind, visit(state)
+            return kind, visit(vars(node) | dict.fromkeys(huggingface.own_place(node)))
         if kind is partial:  # Each of Gemma's activations has one of its own.
             return kind, visit((node.func, node.args, node.keywords))
         if kind is MethodType:
