@@ -97,7 +97,7 @@ class RankStep(Step):
 
 
 class RankRandomness(StepRandomness):
-    """Tasks get the random numbers that they would get on a ``Pipe``'s workers.
+    """Tasks get the seeds that they would get on a ``Pipe``'s workers.
 
     Scripts seed every rank alike, so that all load the same batch. So the generators that tasks do
     not replace, such as the GPU's, are seeded by rank for the step, and are put back after it.
@@ -119,6 +119,20 @@ class RankRandomness(StepRandomness):
             preserve_device_generator(undo, gpu)
         self.restart()
         super().begin(undo)
+
+    def activate(self, undo: Undo, stage: int, microbatch: int, *, backward: bool = False) -> None:
+        """A rank runs one task at a time, which can therefore have the global generator."""
+        if self.by_layer:
+            super().activate(undo, stage, microbatch, backward=backward)
+            return
+        before = torch.get_rng_state()
+        own = self.generator(stage, microbatch, backward=backward).get(drawing=False).get_state()
+        undo.later(self._end_task, before, own)
+        torch.set_rng_state(own)
+
+    def _end_task(self, before: Tensor, own: Tensor) -> None:
+        self.seed.is_used |= not torch.equal(torch.get_rng_state(), own)
+        torch.set_rng_state(before)
 
     def restart(self) -> None:
         """Make another pass through the schedule draw the same numbers as the first."""

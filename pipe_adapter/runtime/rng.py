@@ -99,6 +99,10 @@ class StepRandomness:
                 "GPU, draw with device=x.device to avoid both."
             )
 
+    def activate(self, undo: Undo, stage: int, microbatch: int, *, backward: bool = False) -> None:
+        """Give this thread a task's CPU numbers, until ``undo`` ends."""
+        self.generator(stage, microbatch, backward=backward).activate(undo)
+
     def generator(
         self, stage: int, microbatch: int, *, visit: int = 0, backward: bool = False
     ) -> "TaskGenerator":

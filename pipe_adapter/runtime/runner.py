@@ -139,7 +139,7 @@ class StageRunner:
         undo.set(current, "task", task)
         undo.bind(self.bindings)
         if random.has_generators and context.traits.uses_rng:
-            random.generator(context.index, task.index).activate(undo)
+            random.activate(undo, context.index, task.index)
         if not self._on_cpu:
             # One of autograd's own threads would wait for the lock that this one holds.
             torch_compat.keep_backward_in_thread(undo)
@@ -224,7 +224,7 @@ class StageRunner:
     def _in_backward(self, undo: Undo, microbatch: int, work: Callable[[], Any]) -> Any:
         step, context = self._step, self.context
         if step.random.has_generators and not context.traits.builtin:
-            step.random.generator(context.index, microbatch, backward=True).activate(undo)
+            step.random.activate(undo, context.index, microbatch, backward=True)
         if not self._on_cpu:
             torch_compat.keep_backward_in_thread(undo)  # The worker is the device's thread.
         try:
