@@ -4,7 +4,7 @@ A device takes all micro-batches through each of its blocks, so those count as o
 GPipe. The first device also has the embeddings, and a stage for the head and the loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,10 +14,72 @@ from pipe_adapter.planning.costs import LayerCost, PersistentTensor
 from pipe_adapter.planning.footprint import StageModel, StagePosition
 from pipe_adapter.planning.memory import DeviceModel, Memory
 from pipe_adapter.planning.problem import Problem
-from pipe_adapter.planning.profiling.profiler import Profiler
+from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
 from pipe_adapter.planning.recomputation import choose
-from pipe_adapter.planning.result import Plan
+from pipe_adapter.planning.result import Plan, excess, host_needs
+from pipe_adapter.planning.solver import check_stages
+from pipe_adapter.planning.units import MemoryLimit, device_limits, format_gib, parse_limits
 from pipe_adapter.planning.workload import moments_of
+
+_NOTHING_FROZEN = "the blocks have no frozen weights. Train adapters such as LoRA instead."
+
+
+class OffloadingSearch(NamedTuple):
+    """Chooses the numbers of devices and of micro-batches."""
+
+    profiler: Profiler
+    problem: Callable[[int], Problem]
+    """For a number of micro-batches."""
+    chunk_counts: Callable[[float], list[int]]
+    """The numbers to try under a memory limit."""
+
+    def best(self, devices: int | None, memory_limit: MemoryLimit, chunks: int | None) -> Plan:
+        """With no number of ``devices``, more are tried while each one lowers the peak."""
+        layers = len(self.profiler.layers)
+        if devices is None and len(given := parse_limits(memory_limit or (), None)) > 1:
+            devices = len(given)
+        if devices is not None:
+            check_stages(devices, layers)
+        plans: list[Plan] = []
+        for count in range(1, layers + 1) if devices is None else [int(devices)]:
+            if (found := self._nearest(device_limits(memory_limit, count), chunks)) is None:
+                raise ValueError(f"There is nothing to offload, as {_NOTHING_FROZEN}")
+            if found.fits:
+                return found
+            if plans and excess(found) >= excess(plans[-1]):
+                break
+            plans.append(found)
+        raise ValueError(
+            f"The model does not fit on {max(plans[-1].devices) + 1} device(s) even with "
+            f"offload=True: it is over by {format_gib(excess(plans[-1]))}.\n"
+            "Use a smaller input, since all its activations are held at once, or a smaller dtype."
+        )
+
+    def advice(self, limits: Sequence[float], chunks: int | None) -> str:
+        """For a model that does not fit without offloading: whether it would with it."""
+        if (plan := self._nearest(limits, chunks)) is None:
+            return f"offload=True would not help, as {_NOTHING_FROZEN}"
+        if plan.fits:
+            return f"offload=True would do, and takes {host_needs(plan)}."
+        over = format_gib(excess(plan))
+        return f"offload=True would not do: with {host_needs(plan)}, it is still over by {over}."
+
+    def _nearest(self, limits: Sequence[float], chunks: int | None) -> Plan | None:
+        """With the fewest micro-batches that fit and keep the devices busy, or else the nearest."""
+        counts = [chunks] if chunks else self.chunk_counts(min(limits))
+        busy = 2 * len(limits) if len(limits) > 1 else 1
+        plans: list[Plan] = []
+        for count in [count for count in counts if count >= busy] or counts[-1:]:
+            try:
+                plan = _plan(self.profiler, self.problem(count), limits)
+            except LayerError:
+                if not plans:
+                    raise
+                break  # Some layers refuse a micro-batch of one row.
+            if plan is None or plan.fits:
+                return plan
+            plans.append(plan)
+        return min(plans, key=excess)
 
 
 class _Block(NamedTuple):
@@ -28,7 +90,7 @@ class _Block(NamedTuple):
     casts: int
 
 
-def offloading_plan(profiler: Profiler, problem: Problem, limits: Sequence[float]) -> Plan | None:
+def _plan(profiler: Profiler, problem: Problem, limits: Sequence[float]) -> Plan | None:
     """It may not fit. None if the blocks have no frozen weights; in inference all count as that."""
     workload, count = problem.workload, len(limits)
     *rows, last = problem.costs

@@ -12,12 +12,20 @@ from pipe_adapter.model.options import parse_count, warn_if_time_is_split
 from pipe_adapter.planning.assembly import assemble
 from pipe_adapter.planning.cublas import default_workspace, parse_workspace
 from pipe_adapter.planning.cuts import best_balance, fewest_devices
-from pipe_adapter.planning.offloading import offloading_plan
+from pipe_adapter.planning.offloading import OffloadingSearch
 from pipe_adapter.planning.problem import Problem
+from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
-from pipe_adapter.planning.result import Plan, StagePlan, host_needs
+from pipe_adapter.planning.result import Plan, StagePlan, excess
 from pipe_adapter.planning.solver import check_stages
-from pipe_adapter.planning.units import Size, format_gib, format_size, parse_limits
+from pipe_adapter.planning.units import (
+    MemoryLimit,
+    Size,
+    device_limits,
+    format_gib,
+    format_size,
+    parse_limits,
+)
 from pipe_adapter.planning.workload import INFERENCE, OPTIMIZERS, PipelineWorkload, stage_devices
 from pipe_adapter.schedules import SCHEDULES, SPLIT_BACKWARD
 
@@ -26,9 +34,6 @@ MOST_CHUNKS = 4096
 # With this many micro-batches for each cut, even stages are idle for a ninth of a step. FLOPs
 # alone would always ask for more, but a device runs ever smaller ones less efficiently.
 _CHUNKS_PER_CUT = 8
-_NOTHING_FROZEN = "the blocks have no frozen weights. Train adapters such as LoRA instead."
-
-MemoryLimit = Size | Iterable[Size] | None
 
 
 class Planner:
@@ -49,7 +54,7 @@ class Planner:
                 f"schedule={schedule!r} needs an nn.Sequential in a Pipe, and this plan is for "
                 "apply_pipeline.\nUse schedule='1f1b' or 'interleaved'."
             )
-        self._optimizer = OPTIMIZERS[one_of(OPTIMIZERS, optimizer, "optimizer")]
+        self._optimizer = one_of(OPTIMIZERS, optimizer, "optimizer")
         self._costs = cache(profiler.costs)
         self._problems: dict[PipelineWorkload, Problem] = {}
         self._given_workspace = None if workspace is None else parse_workspace(workspace)
@@ -68,15 +73,15 @@ class Planner:
                 "'24GiB' for which to find the fewest."
             )
         if self._offload:
-            return self._best_offloaded(devices, memory_limit, chunks)
+            return self._offloading().best(devices, memory_limit, chunks)
         if devices is None:
             devices, memory_limit = self._fewest(memory_limit, chunks)
         self._check_devices(devices)
-        limits = _limits(memory_limit, int(devices))
+        limits = device_limits(memory_limit, int(devices))
         plans = [self._solve(limits, chunks)] if chunks else self._for_likely_chunks(limits)
         fitting = [plan for plan in plans if plan.fits]
         if not fitting:
-            why_not = self._why_not(min(plans, key=_excess), limits, chunks is not None)
+            why_not = self._why_not(min(plans, key=excess), limits, chunks is not None)
             raise ValueError(why_not + self._whether_offloading_helps(limits, chunks))
         best = min(fitting, key=lambda plan: (plan.step, plan.chunks))
         warn_if_time_is_split(self._profiler.module, best.chunks, best.batch_dim)
@@ -100,7 +105,7 @@ class Planner:
         return PipelineWorkload(
             schedule or self._schedule,
             chunks,
-            self._optimizer,
+            OPTIMIZERS[self._optimizer],
             foreach=accelerator.has_streams(self._profiler.device),
             is_for_pipe=self._profiler.is_for_pipe,
             cublas_workspace=self._workspace,
@@ -182,7 +187,7 @@ class Planner:
             if plans[-1].fits and not plans[-1].checkpoint:
                 break
         while fewer and self._workspaces_grow() and not any(plan.fits for plan in plans):
-            if _excess(plans[0]) > plans[0].workspaces:
+            if excess(plans[0]) > plans[0].workspaces:
                 break
             plans.insert(0, self._solve(limits, fewer.pop()))
         while self._profiler.measure and fewer and plans[0].fits:
@@ -191,58 +196,23 @@ class Planner:
                 break
         return plans
 
-    # Offloading.
-
-    def _best_offloaded(
-        self, devices: int | None, memory_limit: MemoryLimit, chunks: int | None
-    ) -> Plan:
-        """With no number of ``devices``, more are tried while each one lowers the peak."""
-        layers = len(self._profiler.layers)
-        if devices is None and len(given := parse_limits(memory_limit or (), None)) > 1:
-            devices = len(given)
-        if devices is not None:
-            check_stages(devices, layers)
-        plans: list[Plan] = []
-        for count in range(1, layers + 1) if devices is None else [int(devices)]:
-            if (found := self._offloaded(_limits(memory_limit, count), chunks)) is None:
-                raise ValueError(f"There is nothing to offload, as {_NOTHING_FROZEN}")
-            if found.fits:
-                return found
-            if plans and _excess(found) >= _excess(plans[-1]):
-                break
-            plans.append(found)
-        raise ValueError(
-            f"The model does not fit on {max(plans[-1].devices) + 1} device(s) even with "
-            f"offload=True: it is over by {format_gib(_excess(plans[-1]))}.\n"
-            "Use a smaller input, since all its activations are held at once, or a smaller dtype."
-        )
-
-    def _offloaded(self, limits: Sequence[float], chunks: int | None) -> Plan | None:
-        """With the fewest micro-batches that fit and keep the devices busy, or else the nearest."""
-        counts = [chunks] if chunks else self._chunk_counts(min(limits))
-        busy = 2 * len(limits) if len(limits) > 1 else 1
-        plans: list[Plan] = []
-        for count in [count for count in counts if count >= busy] or counts[-1:]:
-            try:
-                plan = offloading_plan(self._profiler, self.problem(count), limits)
-            except LayerError:
-                if not plans:
-                    raise
-                break  # Some layers refuse a micro-batch of one row.
-            if plan is None or plan.fits:
-                return plan
-            plans.append(plan)
-        return min(plans, key=_excess)
+    def _offloading(self) -> OffloadingSearch:
+        return OffloadingSearch(self._profiler, self.problem, self._chunk_counts)
 
     def _whether_offloading_helps(self, limits: Sequence[float], chunks: int | None) -> str:
-        if self._profiler.is_for_pipe:
+        """``Pipe`` cannot offload, but ``apply_pipeline`` may take the same ``nn.Sequential``."""
+        own = self._profiler
+        if not own.is_for_pipe:
+            return f"\n{self._offloading().advice(limits, chunks)}"
+        if not own.inference and all(each.requires_grad for each in own.module.parameters()):
             return ""
-        if (plan := self._offloaded(limits, chunks)) is None:
-            return f"\noffload=True would not help, as {_NOTHING_FROZEN}"
-        if plan.fits:
-            return f"\noffload=True would do, and takes {host_needs(plan)}."
-        over = format_gib(_excess(plan))
-        return f"\noffload=True would not do: with {host_needs(plan)}, it is still over by {over}."
+        try:
+            profiler = BlockProfiler(own.module, None, own.batch, own.measure, own.inference)
+            schedule = "1f1b" if self._schedule in SPLIT_BACKWARD else self._schedule
+            search = Planner(profiler, schedule, self._optimizer, self._workspace)._offloading()
+            return f"\nUnder apply_pipeline, {search.advice(limits, chunks)}"
+        except (ValueError, LayerError):  # It has no blocks, or layers that only a Pipe can call.
+            return ""
 
     def _why_not(self, nearest: Plan, limits: Sequence[float], chunks_given: bool) -> str:
         index, stage = max(enumerate(nearest.stages), key=lambda pair: _over(pair[1]))
@@ -271,10 +241,6 @@ def one_of(choices: Iterable[str], value: Any, name: str) -> str:
     return value.lower()
 
 
-def _limits(memory_limit: MemoryLimit, devices: int) -> Sequence[float]:
-    return [math.inf] * devices if memory_limit is None else parse_limits(memory_limit, devices)
-
-
 def _more_devices(problem: Problem, nearest: Plan, limit: float, what: str) -> str:
     """Say how many would do, or why none would."""
     enough = fewest_devices(problem, limit, more_than=max(nearest.devices) + 1)
@@ -297,10 +263,6 @@ def _more_devices(problem: Problem, nearest: Plan, limit: float, what: str) -> s
 
 def _over(stage: StagePlan) -> int:
     return 0 if stage.limit is None else stage.memory.peak - stage.limit
-
-
-def _excess(plan: Plan) -> int:
-    return max(map(_over, plan.stages))
 
 
 def _real_count(rows: int, chunks: int) -> int:

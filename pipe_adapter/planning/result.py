@@ -213,14 +213,20 @@ def _device_table(plan: Plan) -> list[str]:
             overflows.append(f"{what.title()} {index} is over its limit by {over}.")
     call = {"gpipe": "a call and its backward", INFERENCE: "no gradients"}
     dtypes = f", {' + '.join(plan.dtypes)} weights" if plan.dtypes else ""
+    schedule = "offloaded" if plan.offload else plan.schedule
     heading = (
-        f"{len(plan.stages)} stage(s), {plan.chunks} micro-batch(es), {plan.schedule} "
+        f"{len(plan.stages)} stage(s), {plan.chunks} micro-batch(es), {schedule} "
         f"({call.get(plan.schedule, 'train_step')}){dtypes}. Memory is in {unit}; redo counts "
         "recomputed layers."
     )
     cublas = f"Each temp includes {format_size(plan.workspaces)} for cuBLAS's workspaces."
     notes = [cublas] * bool(plan.workspaces) + [f"It takes {host_needs(plan)}."] * plan.offload
     return [heading, "", *_aligned(rows, left=1), *notes, *overflows]
+
+
+def excess(plan: Plan) -> int:
+    """How far the fullest device is over its limit; 0 or less if all fit."""
+    return max(0 if each.limit is None else each.memory.peak - each.limit for each in plan.stages)
 
 
 def host_needs(plan: Plan) -> str:

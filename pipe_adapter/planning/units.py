@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from pipe_adapter.model.balance import as_list
 
 Size = int | float | str
+MemoryLimit = Size | Iterable[Size] | None
 
 _UNITS = {"b": 1}
 for _power, _letter in enumerate("kmgt", 1):
@@ -42,6 +43,11 @@ def parse_limits(value: Size | Iterable[Size], stages: int | None) -> list[int]:
             "Give one for all stages, or one for each."
         )
     return [parse_size(item) for item in items] * (stages // len(items))
+
+
+def device_limits(value: MemoryLimit, devices: int) -> Sequence[float]:
+    """As :func:`parse_limits`, where None is no limit."""
+    return [math.inf] * devices if value is None else parse_limits(value, devices)
 
 
 def parse_size(value: Any) -> int:

@@ -47,6 +47,18 @@ def test_the_error_says_whether_offloading_would_do():
         planned(trained, 3, stages=2, schedule="inference")
 
 
+def test_the_error_for_a_sequence_names_apply_pipeline():
+    layers = torch.nn.Sequential(*Deep().blocks)
+    with pytest.raises(ValueError, match="Under apply_pipeline, offload=True would do"):
+        plan(
+            layers,
+            torch.empty(4, WIDTH),
+            stages=2,
+            memory_limit=3 * BLOCK_BYTES,
+            schedule="inference",
+        )
+
+
 def test_a_plan_with_offloading():
     p = planned(Deep(), 3, offload=True)
     assert (p.offload, set(p.devices), p.host_memory) == (True, {0}, BLOCKS * BLOCK_BYTES)

@@ -298,6 +298,22 @@ def test_code_between_blocks_uses_their_weights(devices):
     assert_trains_alike(*offloaded(mostly_frozen(Borrowing()), devices))
 
 
+def test_code_between_blocks_writes_to_their_weights():
+    class Decaying(models.Stack):
+        def body(self, x):
+            for block in self.blocks:
+                x = block(x)
+                for each in self.blocks[1:]:
+                    each.linear.weight.data.mul_(0.9)
+            return x
+
+    model, plain = offloaded(mostly_frozen(Decaying()), DEVICES[:2])
+    batch = models.text_batch()
+    with pytest.warns(NotSplitWarning), torch.no_grad():
+        models.assert_near(model(**models.to(FIRST, batch)), plain(**batch))
+    assert_same_weights(model, plain)
+
+
 def test_a_model_that_was_made_in_inference_mode():
     with torch.inference_mode():
         model, plain = offloaded(wide_stack(3), DEVICES[:2])

@@ -83,9 +83,8 @@ class _Saver:
         return weight if data is not None and data.dtype == tensor.dtype else None
 
     def _view_of(self, tensor: Tensor) -> _WeightView | None:
-        with torch_compat.unobserved():
-            weight = self._weight_of(tensor)
-            return None if weight is None else _WeightView(weight, tensor)
+        weight = self._weight_of(tensor)
+        return None if weight is None else _WeightView(weight, tensor)
 
     def _pack(self, tensor: Tensor) -> Any:
         return self._view_of(tensor) or self._pack_other(tensor)
@@ -94,7 +93,8 @@ class _Saver:
         if isinstance(packed, _WeightView):
             return self._restore(packed)
         tensor = self._unpack_other(packed)
-        self._streamer.fetch(self._block)  # A checkpoint inside the block is about to run again.
+        if not self._streamer.is_bound(self._block):  # A checkpoint inside it may run again next.
+            self._streamer.fetch(self._block)
         return tensor
 
     def _restore(self, view: _WeightView) -> Tensor:

@@ -59,6 +59,9 @@ class Streamer:
         """
         return self._locked(self._fetch, block, user)
 
+    def is_bound(self, block: nn.Module) -> bool:
+        return (copy := self._copies.get(block)) is not None and copy.is_bound
+
     def leave(self, block: nn.Module, user: object) -> None:
         """The forward that fetched ``block`` for ``user`` has ended."""
         self._locked(self._leave, block, user)

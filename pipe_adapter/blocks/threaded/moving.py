@@ -230,10 +230,13 @@ class Mover(TorchFunctionMode):
             kwargs = restore_weight(kwargs)
         operands = _tensors_in((*args, *kwargs.values()))
         written = _written(name, args, kwargs) if may_write or "out" in kwargs else None
-        offloaded = self._streamer.weights if self._streamer and written is None else None
-        if offloaded and not offloaded.keys().isdisjoint(map(id, operands)):
-            args, kwargs = tree.map_tensors(self._unless_offloaded, (args, kwargs), objects=False)
-            operands = _tensors_in((*args, *kwargs.values()))
+        if (streamer := self._streamer) is not None:
+            if written is not None and written.is_cpu and written.is_pinned():
+                streamer.release()  # It may be a weight, of which a copy is under way.
+            elif not streamer.weights.keys().isdisjoint(map(id, operands)):
+                bring = functools.partial(self._unless_offloaded, streamer, written)
+                args, kwargs = tree.map_tensors(bring, (args, kwargs), objects=False)
+                operands = _tensors_in((*args, *kwargs.values()))
         if written is not None:
             device = written.device if written.device in self._devices else None
         else:
@@ -258,12 +261,13 @@ class Mover(TorchFunctionMode):
         self.after(result)
         return result
 
-    def _unless_offloaded(self, tensor: Tensor) -> Tensor:
+    def _unless_offloaded(
+        self, streamer: Streamer, written: Tensor | None, tensor: Tensor
+    ) -> Tensor:
         """Outside its block, an offloaded weight is copied for each operator that uses it."""
-        assert self._streamer is not None
-        if id(tensor) not in self._streamer.weights:
+        if tensor is written or id(tensor) not in streamer.weights:
             return tensor
-        return self._shared.transport.send(self._streamer.on_host(tensor), self.device).receive()
+        return self._shared.transport.send(streamer.on_host(tensor), self.device).receive()
 
     def _device_for(
         self, name: str, args: Any, kwargs: dict[str, Any], operands: list[Tensor]

@@ -47,7 +47,7 @@ class Profiler(ABC):
         _refuse_lazy(module)
         self.dtypes = weight_dtypes(module)
         whole = microbatch.split(batch, 1, 0)
-        self._batch, self._whole = batch, whole.pieces[0]
+        self.batch, self._whole = batch, whole.pieces[0]
         if not tree.tensors(self._whole) or not whole.rows[0]:
             raise no_sample_error()
         self.rows = whole.rows[0]
@@ -60,7 +60,7 @@ class Profiler(ABC):
 
         The last layer's end with that of the loss.
         """
-        batch = microbatch.split(self._batch, chunks, 0).pieces[0]
+        batch = microbatch.split(self.batch, chunks, 0).pieces[0]
         with self._surroundings():
             with self._blamed("The model", self.module):
                 args, kwargs = tree.map_tensors(self._input, batch, fresh=True)
