@@ -71,12 +71,14 @@ class StageModel:
         )
 
     def _without_backward(self) -> Footprint:
-        # Nothing holds the earlier stages back, so every micro-batch's input may be waiting.
-        held = most = 0 if self.batch else self._live.arriving
+        # Nothing holds the earlier stages back, so every micro-batch's input may be waiting. One
+        # that has passed leaves only its cache.
+        waiting = most = 0 if self.batch else self._live.arriving
+        cache = 0
         for layer in self._layers:
-            most = max(most, held + _size(layer.around) + layer.cost.forward_peak)
-            held += layer.cost.inner
-        return Footprint(most, held)
+            most = max(most, waiting + cache + _size(layer.around) + layer.cost.forward_peak)
+            cache += layer.cost.inner
+        return Footprint(most, max(waiting, cache))
 
     def _with_whole_backward(self, dropped: Collection[int]) -> Footprint:
         kept = set(self._live.received)

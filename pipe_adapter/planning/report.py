@@ -6,6 +6,10 @@ from typing import Any
 from pipe_adapter.planning.result import Plan
 
 JSON_VERSION = 1
+_FIELDS = (
+    *("balance", "chunks", "checkpoint", "batch_dim", "schedule", "step", "idle", "stages"),
+    *("devices", "device_map", "workspaces", "offload", "host_memory", "pinned_memory"),
+)
 
 
 def verdict(ours: Plan, theirs: Plan) -> str:
@@ -36,16 +40,5 @@ def as_json(ours: Plan, theirs: Plan | None) -> dict[str, Any]:
 
 
 def _split_as_json(plan: Plan) -> dict[str, Any]:
-    names: tuple[str, ...] = (
-        "balance",
-        "chunks",
-        "checkpoint",
-        "batch_dim",
-        "schedule",
-        "step",
-        "idle",
-    )
-    stages = [asdict(stage) | {"fits": stage.fits} for stage in plan.stages]
-    placed = {"stages": stages, "devices": plan.devices, "device_map": plan.device_map}
-    names += ("workspaces", "offload", "host_memory", "pinned_memory")
-    return {name: getattr(plan, name) for name in names} | placed
+    fields = {name: getattr(plan, name) for name in _FIELDS}
+    return fields | {"stages": [asdict(stage) | {"fits": stage.fits} for stage in plan.stages]}

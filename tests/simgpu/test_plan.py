@@ -95,7 +95,8 @@ def test_peaks_of_a_language_model(schedule):
         else:
             train_step(model, inputs, labels=inputs)
 
-    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
+    # In inference, the peak depends on how far each stage gets ahead of the next.
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1 if trains else 0.15)
 
 
 def test_peaks_with_lora(tmp_path):
@@ -147,5 +148,5 @@ def test_peaks_with_offloading(schedule, tmp_path):
         else:
             train_step(model, inputs, labels=inputs, use_cache=False)
 
-    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.15)
+    assert peaks(p) == pytest.approx(real_peaks(build, step), rel=0.1)
     assert p.host_memory == sum(weight.nbytes for weight in model.parameters() if weight.is_cpu)
