@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,13 @@ def pytest_runtest_setup(item):
         needed = mark.args[0] if mark.args else 1
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Otherwise each full collection would go through all that torch and transformers hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Run a test's body on every rank of a group of real processes."""
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -122,6 +123,8 @@ def _serve(rank, size, store, line):
         module, name, kwargs = line.recv()
         try:
             function = getattr(importlib.import_module(module), name)
+            gc.collect()
+            gc.freeze()  # As in conftest.py.
             torch.manual_seed(0)
             line.send(((getattr(function, "__wrapped__", function)(**kwargs),), None))
         except BaseException:
