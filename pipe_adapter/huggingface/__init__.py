@@ -9,9 +9,6 @@ from pipe_adapter.huggingface.caches import is_cache as is_cache
 
 LIBRARIES = ("transformers", "peft")
 
-SET_ONCE = ("_output_capturing_hooks_installed",)
-"""Attributes by which a first forward tells all later ones that it has prepared the model."""
-
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """An object of a library's class can exist only once that library has been imported."""

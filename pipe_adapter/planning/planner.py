@@ -16,7 +16,7 @@ from pipe_adapter.planning.offloading import OffloadingSearch
 from pipe_adapter.planning.problem import Problem
 from pipe_adapter.planning.profiling.any_model import BlockProfiler
 from pipe_adapter.planning.profiling.profiler import LayerError, Profiler
-from pipe_adapter.planning.result import Plan, StagePlan, excess
+from pipe_adapter.planning.result import Plan, excess, over_limit
 from pipe_adapter.planning.solver import check_stages
 from pipe_adapter.planning.units import (
     MemoryLimit,
@@ -215,7 +215,7 @@ class Planner:
             return ""
 
     def _why_not(self, nearest: Plan, limits: Sequence[float], chunks_given: bool) -> str:
-        index, stage = max(enumerate(nearest.stages), key=lambda pair: _over(pair[1]))
+        index, stage = max(enumerate(nearest.stages), key=lambda pair: over_limit(pair[1]))
         what = "stage" if len(nearest.stages) == len(limits) else "device"
         advice = _more_devices(self.problem(nearest.chunks), nearest, min(limits), what)
         if fitting := [plan for plan in self._alternatives(limits, nearest.chunks) if plan.fits]:
@@ -223,11 +223,11 @@ class Planner:
             advice = f"It fits with schedule={name!r}. {advice}"
         can_split = chunks_given and nearest.chunks < self._rows
         other_chunks = "more chunks, " * can_split
-        if chunks_given and _over(stage) <= nearest.workspaces - self._workload(1).workspaces:
+        if chunks_given and over_limit(stage) <= nearest.workspaces - self._workload(1).workspaces:
             other_chunks = "another number of chunks (each has a cuBLAS workspace), "
         return (
             f"The model does not fit in {len(limits)} {what}(s): it is over by "
-            f"{format_gib(_over(stage))}. With the most compact split, {nearest.balance}, and "
+            f"{format_gib(over_limit(stage))}. With the most compact split, {nearest.balance}, and "
             f"chunks={nearest.chunks}, {what} {index} needs {format_size(stage.memory.peak)} of "
             f"its {format_size(limits[index])}.\n"
             f"{advice} Or use {other_chunks}a smaller dtype or a smaller input."
@@ -259,10 +259,6 @@ def _more_devices(problem: Problem, nearest: Plan, limit: float, what: str) -> s
         "No number of stages would do, as each one added makes the earlier ones hold more "
         "micro-batches. Give the first stages more memory."
     )
-
-
-def _over(stage: StagePlan) -> int:
-    return 0 if stage.limit is None else stage.memory.peak - stage.limit
 
 
 def _real_count(rows: int, chunks: int) -> int:

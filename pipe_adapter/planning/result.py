@@ -208,8 +208,8 @@ def _device_table(plan: Plan) -> list[str]:
                 f"{device.work:.0%}",
             ]
         )
-        if stage.limit is not None and not stage.fits:
-            over = format_size(stage.memory.peak - stage.limit)
+        if not stage.fits:
+            over = format_size(over_limit(stage))
             overflows.append(f"{what.title()} {index} is over its limit by {over}.")
     call = {"gpipe": "a call and its backward", INFERENCE: "no gradients"}
     dtypes = f", {' + '.join(plan.dtypes)} weights" if plan.dtypes else ""
@@ -224,9 +224,13 @@ def _device_table(plan: Plan) -> list[str]:
     return [heading, "", *_aligned(rows, left=1), *notes, *overflows]
 
 
+def over_limit(stage: StagePlan) -> int:
+    return 0 if stage.limit is None else stage.memory.peak - stage.limit
+
+
 def excess(plan: Plan) -> int:
     """How far the fullest device is over its limit; 0 or less if all fit."""
-    return max(0 if each.limit is None else each.memory.peak - each.limit for each in plan.stages)
+    return max(map(over_limit, plan.stages))
 
 
 def host_needs(plan: Plan) -> str:

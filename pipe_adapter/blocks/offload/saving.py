@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from pipe_adapter._utils import torch_compat
-from pipe_adapter._utils.graph import nodes_since
+from pipe_adapter._utils.graph import nodes_behind
 from pipe_adapter._utils.torch_compat import storage_id, version
 from pipe_adapter._utils.undo import Undo, undoing
 from pipe_adapter.batch import tree
@@ -60,7 +60,7 @@ class _Saver:
         first_node = torch_compat.next_sequence_number()
         torch_compat.push_saved_tensors_hooks(undo, self._pack, self._unpack)
         output = forward()
-        for node in nodes_since(tree.tensors(output, objects=False), first_node):
+        for node in nodes_behind(tree.tensors(output, objects=False), since=first_node):
             if isinstance(node, BackwardCFunction):
                 self._pack_attributes(node)
         return output

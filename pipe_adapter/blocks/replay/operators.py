@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pipe_adapter._utils import torch_compat
 from pipe_adapter._utils.undo import Binding
 from pipe_adapter.batch.means import CountedMeans
 
@@ -78,8 +79,7 @@ def intercept(module: nn.Module, through: Callable[..., Any]) -> Binding:
 
 def packing_unwatched() -> AbstractContextManager[Any]:
     """Hide from function modes the hook that now packs autograd's saved tensors, if any does."""
-    autograd: Any = torch._C._autograd
-    if (hooks := autograd._top_saved_tensors_default_hooks(False)) is None:
+    if (hooks := torch_compat.current_saved_tensors_hooks()) is None:
         return nullcontext()
 
     def pack(tensor: Tensor) -> Any:

@@ -23,6 +23,7 @@ from pipe_adapter._utils.undo import Undo
 from pipe_adapter.batch import tree
 from pipe_adapter.batch.torch_losses import restore_weight
 from pipe_adapter.blocks.offload.streamer import Streamer
+from pipe_adapter.model.devices import CPU
 from pipe_adapter.runtime.shared import SharedTensors, countable
 from pipe_adapter.runtime.transport import Transfer, is_tracked
 
@@ -35,7 +36,6 @@ _ABOUT_THE_TENSOR = re.compile(
     r"|retain_grad|size|stride"
 )
 _IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor))__|\w*[^_]_")
-_CPU = torch.device("cpu")
 _NORMS = ("batch_norm", "instance_norm")
 _TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 _GET_DEVICE = Tensor.device.__get__
@@ -278,7 +278,7 @@ class Mover(TorchFunctionMode):
             target = next((value for value in given if isinstance(value, torch.device)), None)
             if target is not None:
                 return target if target in self._devices else args[0].device
-        if self.device != _CPU and set(map(_DEVICE, operands)) == {_CPU}:
+        if self.device != CPU and set(map(_DEVICE, operands)) == {CPU}:
             return operands[0].device if operands[0].device in self._devices else None
         for tensor in operands:
             is_matrix = isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1
